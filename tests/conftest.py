@@ -1,0 +1,46 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skip for want of outside material; in CI, where all of it should exist, fail instead."""
+    return pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def shared(unavailable):
+    """The folder of goldens and real samples."""
+    folder = Path(os.environ.get("RESEARCHKIT_TEST_DATA", ROOT.parent / "shared")).resolve()
+    if not (folder / "golden").is_dir():
+        unavailable(f"no test data in {folder}; set RESEARCHKIT_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def unpacked(shared, tmp_path_factory):
+    """`unpacked("groupdiff/clothing")` is the folder inside that sample archive."""
+    root = tmp_path_factory.mktemp("unpacked")
+
+    def unpack(name):
+        folder = root / Path(name).name
+        if not folder.exists():
+            with tarfile.open(shared / "data" / f"{name}.tar.gz") as archive:
+                archive.extractall(root, filter="data")
+        return folder
+
+    return unpack
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["RESEARCHKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
