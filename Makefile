@@ -41,7 +41,7 @@ notebooks: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 nbdev_test --n_workers 2
 
 pytest: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 pytest -n 2 -m "not slow and not gpu"
+	OMP_NUM_THREADS=1 pytest -n 2 --dist loadscope -m "not slow and not gpu"
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

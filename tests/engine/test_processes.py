@@ -1,0 +1,109 @@
+"""The same run on one, two and three real processes."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_agree, assert_identical, column, running_until, spawn, succeed
+
+import researchkit as rk
+from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
+from researchkit.engine.recipe import find_recipe
+
+SCRIPT = Path(__file__).with_name("demanding_recipe.py")
+Demanding = runpy.run_path(SCRIPT)["Demanding"]
+VARIANTS = {
+    "plain": {},
+    "per_module": {"clip_per_module": True, "optimizer": "sgd"},
+    "one_val_sample": {"limit": 1, "steps": 4},
+    "fp16": {"precision": "fp16"},
+}
+
+
+def train(processes, *runs):
+    return succeed(spawn(json.dumps(runs, default=str), script=SCRIPT, processes=processes))
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Starting torchrun is slow, so each process count is started once, for several runs."""
+    root = tmp_path_factory.mktemp("runs")
+    for name, settings in VARIANTS.items():
+        rk.learner(Demanding, out=root / f"{name}_1", **settings).run()
+    train(
+        3,
+        *({"out": root / f"{name}_3", **settings} for name, settings in VARIANTS.items()),
+        {"out": root / "moving", "steps": 4},
+        {"out": root / "resumed_3", "steps": 8},
+        {"out": root / "resumed_3"},
+    )
+    printed = train(
+        2,
+        {"out": root / "plain_2", "micro_batch_size": 2, "cbs": ["CountExchanges"]},
+        {"out": root / "moving", "steps": 8},
+        {"out": root / "full_disk", "cbs": ["FullDiskOnRank1"]},
+    ).out
+    (root / "printed").write_text(printed)
+    rk.learner(Demanding, out=root / "moving").run()
+    return root
+
+
+@pytest.mark.parametrize("run", ["plain_2", "plain_3", "per_module_3", "one_val_sample_3"])
+@pytest.mark.parametrize("key", ["loss", "pair", "frame", "grad_norm", "samples_seen", "skipped", "val/loss"])
+def test_process_counts_agree(runs, run, key):
+    assert_agree(runs / run, runs / f"{run[:-2]}_1", key)
+
+
+def test_fp16_skips_the_same_steps_everywhere(runs):
+    assert None in column(runs / "fp16_3", "grad_norm").values(), "nothing overflowed, so nothing was tested"
+    state = Checkpoint(list_checkpoints(runs / "fp16_3" / "checkpoints")[12]).read()
+    taken = sum(norm is not None for norm in column(runs / "fp16_3", "grad_norm").values())
+    assert state["optimizer/table/step"] == state["optimizer/model.1.bias/step"] == taken
+    assert state["weights/table"].rows(0, 7).isfinite().all()
+
+
+def test_a_run_moves_from_three_processes_to_two_to_one(runs):
+    assert_agree(runs / "moving", runs / "plain_1")
+    moved, whole = (
+        Checkpoint(runs / run / "checkpoints" / "step_00000012").read() for run in ("moving", "plain_1")
+    )
+    for name in ("weights/table", "optimizer/table/exp_avg"):
+        torch.testing.assert_close(moved[name].rows(0, 7), whole[name].rows(0, 7), atol=1e-5, rtol=1e-4)
+
+
+def test_three_processes_resume_bit_for_bit(runs):
+    assert_identical(runs / "resumed_3", runs / "plain_3")
+
+
+def test_accumulation_exchanges_gradients_once_a_step(runs):
+    assert (runs / "plain_2" / "exchanges").read_text() == "12"
+
+
+def test_one_failed_write_stops_every_process_and_keeps_the_last_checkpoint(runs):
+    lines = sorted((runs / "printed").read_text().splitlines())
+    assert [line[:6] for line in lines] == ["rank 0", "rank 1"]
+    assert all("step_00000008" in line and "No space left" in line for line in lines)
+    assert [path.name for path in (runs / "full_disk" / "checkpoints").iterdir()] == ["step_00000004"]
+    rk.learner(Demanding, out=runs / "full_disk").run()
+    assert_agree(runs / "full_disk", runs / "plain_1")
+
+
+def test_a_batch_too_small_for_its_processes(tmp_path):
+    data = find_recipe("groupdiff").example(tmp_path / "data").data
+    flags = ("--data", data, "--out", tmp_path / "run", "--batch-size", 4, "--variant", "f", "--device", "cpu")
+    outcome = spawn("groupdiff", "train", *flags, processes=2)
+    assert "error: a batch of 4 is too small for 2 processes" in outcome.err and "exitcode: 2" in outcome.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_second_trainer_is_refused_and_a_killed_launcher_frees_the_folder(tmp_path):
+    endless = {"out": str(tmp_path / "run"), "endless": True}
+    with running_until(tmp_path / "run", 10, json.dumps([endless]), script=SCRIPT, processes=2):
+        with pytest.raises(rk.UserError, match="another trainer"):
+            rk.learner(Demanding, out=tmp_path / "run").run()
+    learn = rk.learner(Demanding, out=tmp_path / "run", steps=1).run()
+    assert learn.step >= 8
+    shutil.rmtree(tmp_path / "run")  # fails if an orphan is still writing

@@ -1,0 +1,316 @@
+"""What every recipe promises. A recipe joins by registering its entry point and defining `example`."""
+
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+import yaml
+from fastai.callback.core import Callback
+from support import (
+    assert_agree,
+    assert_identical,
+    cli,
+    column,
+    contents,
+    final_tensors,
+    losses,
+    running_until,
+    spawn,
+    succeed,
+)
+
+import researchkit as rk
+from researchkit.engine.recipe import Example, find_recipe
+
+STEPS = 20
+RUN = {"preset": "tiny", "steps": STEPS, "log_every": 1, "eval_every": 8, "save_every": 3, "device": "cpu"}
+
+
+@dataclass
+class Case:
+    name: str
+    example: Example
+    config: Path
+    reference: Path  # an unbroken run in one process
+
+    def train(self, out, *flags, data=None):
+        return (
+            self.name,
+            "train",
+            "--config",
+            self.config,
+            "--data",
+            data or self.example.data,
+            "--out",
+            out,
+            *flags,
+        )
+
+    def learner(self, out, **settings):
+        return rk.learner(self.name, config=self.config, data=self.example.data, out=out, **settings)
+
+    def predict(self, model, folder, *flags):
+        out = folder / self.example.predict_out
+        succeed(cli(self.name, "predict", model, *self.example.predict_flags, "--out", out, *flags))
+        return contents(out)
+
+
+@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
+def case(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    example = find_recipe(request.param).example(folder / "data")
+    (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
+    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
+    before = contents(example.data)
+    succeed(cli(*case.train(case.reference)))
+    assert contents(example.data) == before
+    return case
+
+
+class Crash(Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def after_step(self):
+        if self.learn.step == self.at:
+            raise ConnectionError("the machine is gone")
+
+
+def test_the_run_folder_is_complete(case):
+    names = {"config.yaml", "env.json", "code", "metrics.jsonl", "log.txt", "checkpoints", "media", "model"}
+    assert names <= {path.name for path in case.reference.iterdir()}
+    assert list(losses(case.reference)) == list(range(1, STEPS + 1))
+    assert list(column(case.reference, "val/loss")) == [8, 16, 20]
+    assert len(list((case.reference / "media").iterdir())) >= 3
+    assert json.loads((case.reference / "env.json").read_text())["torch"] == torch.__version__
+    assert {"step_00000018", "step_00000020"} <= {path.name for path in (case.reference / "checkpoints").iterdir()}
+
+
+def test_the_stored_config_repeats_the_run(case, tmp_path):
+    succeed(cli(case.name, "train", "--config", case.reference / "config.yaml", "--out", tmp_path))
+    assert_identical(tmp_path, case.reference)
+
+
+def test_another_seed_is_another_run(case, tmp_path):
+    succeed(cli(*case.train(tmp_path, "--seed", 1, "--steps", 2)))
+    assert losses(tmp_path)[2] != losses(case.reference)[2]
+
+
+def test_a_finished_run_says_so_and_stays_as_it_is(case, tmp_path):
+    run = shutil.copytree(case.reference, tmp_path / "run")
+    assert "already finished" in succeed(cli(*case.train(run))).out
+    assert contents(run) | {"log.txt": b""} == contents(case.reference) | {"log.txt": b""}
+
+
+def test_crashes_change_nothing(case, tmp_path):
+    for step in (2, 8, 9, 17, 20):  # before any checkpoint, around validations, and on the last step
+        with pytest.raises(ConnectionError):
+            case.learner(tmp_path, cbs=Crash(step)).run()
+    case.learner(tmp_path).run()
+    assert_identical(tmp_path, case.reference)
+
+
+def test_sigkill_changes_nothing(case, tmp_path):
+    with running_until(tmp_path, 9, *case.train(tmp_path, "--workers", 1)):
+        pass
+    assert not (tmp_path / "model").exists(), "the kill came too late to test anything"
+    assert "resuming from step" in succeed(cli(*case.train(tmp_path))).err
+    assert_identical(tmp_path, case.reference)
+
+
+def test_two_processes_agree_with_one(case, tmp_path):
+    facts = spawn(*case.train(tmp_path, "--json"), processes=2).json()
+    assert facts["step"] == STEPS
+    assert_agree(tmp_path, case.reference)
+    assert_agree(tmp_path, case.reference, "val/loss")
+    assert column(tmp_path, "samples_seen") == column(case.reference, "samples_seen")
+
+
+def test_workers_change_nothing(case, tmp_path):
+    succeed(cli(*case.train(tmp_path, "--workers", 2)))
+    assert_identical(tmp_path, case.reference)
+
+
+def test_micro_batches_and_recomputation_agree(case, tmp_path):
+    half = case.learner(None).config.batch_size // 2
+    succeed(cli(*case.train(tmp_path, "--micro-batch-size", half, "--val-batch-size", 3, "--grad-checkpointing")))
+    for key in ("loss", "grad_norm", "val/loss"):
+        assert_agree(tmp_path, case.reference, key)
+
+
+def test_the_notebook_tools_leave_the_run_unchanged(case, tmp_path):
+    matplotlib.use("agg")
+    steps = []
+    learn = case.learner(tmp_path / "run", cbs=Callback(after_step=lambda cb: steps.append(cb.learn.step)))
+    learn.dls.show_batch()
+    assert 0 < learn.lr_find(num_it=30).valley < 10
+    assert "Total params" in learn.summary()
+    learn.show_results()
+    learn.validate()
+    assert not (tmp_path / "run").exists()
+    steps.clear()
+    learn.run()
+    assert steps == list(range(1, STEPS + 1))
+    assert_identical(tmp_path / "run", case.reference)
+    assert len(learn.recorder.plot_loss().lines[0].get_ydata()) == STEPS - 5
+
+
+def test_an_exported_model_stands_alone(case, tmp_path):
+    run = shutil.copytree(case.reference, tmp_path / "run")
+    expected = case.predict(run, tmp_path / "a")
+    assert expected and case.predict(run / "checkpoints" / f"step_{STEPS:08d}", tmp_path / "b") == expected
+    assert case.predict(run, tmp_path / "c", "--checkpoint", 18, "--weights", "raw") != expected
+    succeed(cli(case.name, "export", run, "--out", tmp_path / "exported"))
+    shutil.rmtree(run)
+    moved = (tmp_path / "exported").rename(tmp_path / "moved")
+    assert case.predict(moved, tmp_path / "d") == expected
+    model = rk.load(moved)
+    assert isinstance(model, torch.nn.Module) and callable(model.predict) and not model.training
+
+
+def test_no_steps_give_the_untrained_model(case, tmp_path):
+    succeed(cli(*case.train(tmp_path, "--steps", 0)))
+    torch.testing.assert_close(
+        rk.load(tmp_path).state_dict(), case.learner(None).model.state_dict(), rtol=0, atol=0
+    )
+    succeed(cli(*case.train(tmp_path)))
+    assert_identical(tmp_path, case.reference)
+
+
+def test_moved_data_resumes_and_changed_data_does_not(case, tmp_path):
+    run, data = (
+        shutil.copytree(case.reference, tmp_path / "run"),
+        shutil.copytree(case.example.data, tmp_path / "copy"),
+    )
+    succeed(cli(*case.train(run, "--steps", STEPS + 1, data=data)))
+    assert max(losses(run)) == STEPS + 1
+    refused = cli(*case.train(run, "--steps", STEPS + 2, "--limit", 17, "--lr", 0.123, data=data))
+    assert refused.status == 2 and "now has 17" in refused.err and "is now 0.123" in refused.err
+
+
+def test_inspect_counts_the_samples(case, tmp_path):
+    flags = ("--config", case.config, "--data", case.example.data, "--out", tmp_path / "look.png", "--json")
+    facts, dls = cli(case.name, "inspect", *flags).json(), case.learner(None).dls
+    assert facts["samples"] >= len(dls.train_ds) + len(dls.valid_ds) > 0
+    assert facts["skipped"] == [] and (tmp_path / "look.png").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        (["--batch-sise", 8], "did you mean '--batch-size'"),
+        (["--steps", "many"], "many"),
+        (["--steps", -1], "steps cannot be -1"),
+        (["--lr", "nan"], "finite"),
+        (["--steps", 3, "--epochs", 3], "only one of steps and epochs"),
+        (["--preset", "tinny"], "did you mean 'tiny'"),
+        (["--device", "tpu"], "unknown device"),
+        (["--val-data", "nowhere"], "nowhere"),
+    ],
+)
+def test_bad_flags(case, tmp_path, flags, expected):
+    outcome = cli(*case.train(tmp_path / "run", *flags))
+    assert outcome.status == 2 and expected in outcome.err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "text, expected", [("batchsize: 8", "did you mean 'batch_size'"), ("seed: [1]", "seed cannot be [1]")]
+)
+def test_bad_files(case, tmp_path, text, expected):
+    (tmp_path / "bad.yaml").write_text(text)
+    outcome = cli(
+        case.name, "train", "--config", tmp_path / "bad.yaml", "--data", case.example.data, "--out", tmp_path
+    )
+    assert outcome.status == 2 and expected in outcome.err and "bad.yaml" in outcome.err
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_missing_and_empty_data(case, tmp_path, exists):
+    if exists:
+        (tmp_path / "photos").mkdir()
+    for arguments in [
+        case.train(tmp_path / "run", data=tmp_path / "photos"),
+        (case.name, "inspect", "--data", tmp_path / "photos"),
+    ]:
+        outcome = cli(*arguments)
+        assert outcome.status == 2 and str(tmp_path / "photos") in outcome.err and not (tmp_path / "run").exists()
+
+
+def test_nothing_is_written_inside_the_data(case):
+    outcome = cli(*case.train(case.example.data / "run"))
+    assert outcome.status == 2 and "inside the data" in outcome.err and not (case.example.data / "run").exists()
+
+
+def test_a_missing_model(case, tmp_path):
+    outcome = cli(
+        case.name, "predict", tmp_path / "nothing", *case.example.predict_flags, "--out", tmp_path / "out"
+    )
+    assert outcome.status == 2 and "nothing does not exist" in outcome.err
+
+
+# Each device test also runs on the CPU, so that it cannot rot where there is no GPU.
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+
+
+def assert_near(run, other, tolerance):
+    for step, loss in losses(run).items():
+        assert math.isclose(loss, losses(other)[step], rel_tol=tolerance), f"step {step}"
+
+
+@devices
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_follow_float32_and_resume(case, tmp_path, device, precision):
+    settings = {"device": device, "precision": precision, "steps": 8}
+    case.learner(tmp_path / "whole", **settings).run()
+    assert_near(tmp_path / "whole", case.reference, 0.05)
+    assert losses(tmp_path / "whole")[8] != losses(case.reference)[8]
+    with pytest.raises(ConnectionError):
+        case.learner(tmp_path / "broken", cbs=Crash(5), **settings).run()
+    case.learner(tmp_path / "broken", **settings).run()
+    assert_near(tmp_path / "broken", tmp_path / "whole", 0 if device == "cpu" else 0.01)
+
+
+@devices
+def test_a_compiled_run_agrees_and_resumes_uncompiled(case, tmp_path, device):
+    torch.compiler.reset()
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    settings = {"device": device, "precision": "fp32", "tf32": False}
+    case.learner(tmp_path, compile=True, compile_backend=backend, steps=8, **settings).run()
+    case.learner(tmp_path, **settings).run()
+    assert_near(tmp_path, case.reference, 1e-3)
+    assert final_tensors(tmp_path).keys() == final_tensors(case.reference).keys()
+
+
+class ForbidWaiting(Callback):
+    """Fail if the host reads a tensor's value during steps 3 to 6."""
+
+    def __init__(self, monkeypatch):
+        self.patch, self.watched = monkeypatch, []
+
+    def before_batch(self):
+        if self.learn.step == 2:
+            for reader in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):
+                self.patch.setattr(torch.Tensor, reader, lambda *_, reader=reader: pytest.fail(f"called {reader}"))
+            self._debug("error")
+        if self.learn.step == 6:
+            self.patch.undo()
+            self._debug("default")
+        self.watched.append(self.learn.step)
+
+    def _debug(self, mode):
+        if self.learn.world.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+@devices
+def test_steps_that_do_not_log_do_not_wait_for_the_device(case, tmp_path, device, monkeypatch):
+    guard = ForbidWaiting(monkeypatch)
+    case.learner(tmp_path, device=device, steps=7, log_every=7, save_every=0, eval_every=0, cbs=guard).run()
+    assert guard.watched == list(range(7))
