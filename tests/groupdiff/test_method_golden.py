@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from researchkit.groupdiff.convert import convert_weights, load_network
+from researchkit.groupdiff.convert import read_original
 from researchkit.groupdiff.diffusion import GaussianDiffusion, diffusion_tables, kept_steps
 from researchkit.groupdiff.flow import Flow
 from researchkit.groupdiff.guidance import Guidance, guided
+from researchkit.groupdiff.model import GroupDiT
 from researchkit.groupdiff.sampling import denoising_steps, sde_times
 from researchkit.layers.embeddings import sincos_2d, time_features
 
@@ -35,8 +35,11 @@ def read_arrays(path):
 @pytest.fixture
 def case(folder):
     def load(name):
-        weights = convert_weights(load_file(folder / f"{name}.safetensors"), SOURCES[name])
-        return load_network(weights, HEADS), read_arrays(folder / f"{name}.npz")
+        imported = read_original(folder / f"{name}.safetensors", heads=HEADS)
+        assert (imported.source, imported.model) == (SOURCES[name], name[:3])
+        network = GroupDiT(**imported.architecture)
+        network.load_state_dict(imported.tensors)
+        return network, read_arrays(folder / f"{name}.npz")
 
     return load
 
