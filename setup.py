@@ -21,7 +21,10 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["researchkit", "researchkit.*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={
+        "dev": settings["dev_requirements"].split() + settings["faiss_requirements"].split(),
+        "faiss": settings["faiss_requirements"].split(),
+    },
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "researchkit.recipes": settings["recipes"].split(),
