@@ -20,10 +20,15 @@ from ..core.errors import UserError, unknown_name
 # %% ../../nbs/cli/02_main.ipynb #ae8c403c
 VERBS = {
     "train": "train a model; the same command again resumes",
+    "eval": "score a model",
+    "predict": "use a model",
     "inspect": "read all the data, and report what is in it",
-    "predict": "use a trained model",
+    "prepare": "build the caches that training needs",
     "export": "write a self-contained model folder",
+    "import": "write a model folder from the original project's checkpoint",
 }
+_FUNCTIONS = {"eval": "evaluate", "import": "import_original"}  # where Python has taken the verb's name
+_PARALLEL = ("train", "eval", "prepare")
 
 
 def _usage(recipes: Sequence[str]) -> str:
@@ -37,11 +42,14 @@ def _usage(recipes: Sequence[str]) -> str:
 
 # %% ../../nbs/cli/02_main.ipynb #48777b7b
 def _readable(value: Any) -> str:
+    if value in (None, [], {}):
+        return "none"
     if isinstance(value, dict):
         return ", ".join(f"{name} {_readable(item)}" for name, item in value.items())
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return str(len(value)) + "".join("\n  " + ": ".join(map(str, item.values())) for item in value)
-    return f"{value:.4g}" if isinstance(value, float) else "none" if value in (None, []) else str(value)
+    if isinstance(value, list) and isinstance(value[0], dict | str):
+        lines = [": ".join(map(str, item.values())) if isinstance(item, dict) else item for item in value]
+        return "\n  ".join([str(len(lines)), *lines])
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 # %% ../../nbs/cli/02_main.ipynb #4f417f30
 def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, Any]:
@@ -52,9 +60,9 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
         raise unknown_name("recipe", name, [*recipes, "demo"])
     if name != "demo" and verb not in VERBS:
         raise unknown_name("verb", verb, VERBS)
-    if verb != "train" and os.environ.get("RANK", "0") != "0":
+    if verb not in _PARALLEL and os.environ.get("RANK", "0") != "0":
         return {}  # one process is enough for the other verbs
-    if verb != "train":
+    if verb not in _PARALLEL:
         os.environ.pop("WORLD_SIZE", None)
 
     from researchkit.cli import verbs
@@ -63,7 +71,7 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
     facts: dict[str, Any] = (
         verbs.demo(recipes, arguments[1:])
         if name == "demo"
-        else getattr(verbs, verb)(find_recipe(name), arguments[2:])
+        else getattr(verbs, _FUNCTIONS.get(verb, verb))(find_recipe(name), arguments[2:])
     )
     return facts
 

@@ -29,6 +29,8 @@ class TrainConfig(Settings):
     data: Free[tuple[Path, ...]] = ()  # folders or globs
     val_data: Free[tuple[Path, ...]] = ()  # validation data; by default a split of the data
     out: Free[Path | None] = None  # the run folder; a run that is already there resumes
+    cache_dir: Free[Path | None] = None  # for caches; by default $RESEARCHKIT_CACHE, else the user's cache folder
+    init_from: Path | None = None  # start from this model's weights
     seed: Count = 0  # decides initial weights, sample order and noise
     limit: Positive | None = None  # use at most this many samples of each split
     max_unreadable: Free[Share] = 0.1  # stop when more than this share of the samples cannot be read

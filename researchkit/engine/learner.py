@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../nbs/engine/17_learner.ipynb #30127448
+# %% ../../nbs/engine/17_learner.ipynb #f8b621a8
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -27,9 +27,10 @@ from .checkpoints import Checkpoint, State
 from .loader import StepLoader
 from .logs import log
 from .loop import StepLoop
-from .models import model_in, stored_step
+from .models import model_in, open_model, stored_step
+from .opening import open_recipe
 from .plans import units_of
-from .recipe import Parts, Recipe, RecipeClass, open_recipe
+from .recipe import Parts, Recipe, RecipeClass
 from .run_folder import RunFolder, refuse_other_run
 from .schedules import settle_schedule
 from .state import collect_state, copy_state, restore_state
@@ -64,6 +65,7 @@ class RunLearner(StepLoop):
 
     def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
         self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
+        recipe.prepare()
         dls = _loaders(recipe)
         self.total_steps = self.config.total_steps(len(dls.train))
         self.end = _ENDLESS if self.total_steps is None else self.total_steps
@@ -76,6 +78,11 @@ class RunLearner(StepLoop):
             torch.default_generator.manual_seed(keyed_seed(self.config.seed, "weights"))
             model = recipe.build_model(recipe.describe_model(), recipe.parts.model)
             wrapper = recipe.build_wrapper(model).to(self.world.device)
+        self.notes: list[str] = []  # on the model that the run starts from
+        if self.config.init_from and not checkpoint:
+            start = open_model(self.config.init_from)
+            made_anew = recipe.start_from(model, start.description, start.tensors)
+            self.notes = [f"starting from the {start.weights} weights of {self.config.init_from}", *made_anew]
         super().__init__(dls, wrapper, recipe.build_optimizer(wrapper), self.config, self.world)
         for callback in [*standard_callbacks(self.config, self.world), *cbs]:
             self.add_cb(callback)
@@ -130,6 +137,8 @@ class RunLearner(StepLoop):
             else:
                 parts = [self.recipe, *self.recipe.parts.given().values(), *self.cbs]
                 folder.describe(self.config, parts, fresh=not saved)
+                for note in self.notes:
+                    log.info("%s", note)
                 self._train_to_end()
             self._strayed, self._seen_steps = False, folder.saved_steps()
             self.world.on_main(lambda: self._write_model(folder))
@@ -184,7 +193,7 @@ class RunLearner(StepLoop):
         finally:
             self.wrapper.train(training)
 
-    def validate(self) -> dict[str, float]:
+    def validate(self) -> dict[str, Any]:
         """The validation scores of the present weights, averaged if the run keeps an average."""
         self._do_epoch_validate(dl=self.dls.valid)
         return self.scores

@@ -71,7 +71,7 @@ class StepLoop(Learner):
         self.stopping = False  # the run ends once the present step has been logged and validated
         self.waited = 0.0  # seconds spent waiting for training data
         self.grad_norm: Tensor | None = None
-        self.scores: dict[str, float] = {}  # of the last validation
+        self.scores: dict[str, Any] = {}  # of the last validation
         self.cleanup = ExitStack()  # closed when a fit ends, also by an exception, unlike `after_fit`
         super().__init__(dls, wrapper.model, noop, lr=config.peak_lr, cbs=[TrainEvalCallback()], default_cbs=False)
         self.opt, self.logger = _ScaledRates(opt=optimizer), noop

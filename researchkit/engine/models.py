@@ -38,6 +38,22 @@ class StoredModel:
     weights: str  # ema or raw
     own_network: str | None = None  # the class of a network that the user swapped in
 
+    def build(
+        self, source: object, recipe: str | RecipeClass | None = None, network: nn.Module | None = None
+    ) -> nn.Module:
+        """The model, on the CPU and in evaluation mode. `source` names it in errors."""
+        kind = find_recipe(recipe or self.recipe)
+        if kind.name != self.recipe:
+            raise UserError(f"{source} holds a {self.recipe} model, not a {kind.name} one")
+        if self.own_network and network is None:
+            raise UserError(
+                f"{source} was trained with your {self.own_network}; open it with rk.load(path, model=...)"
+            )
+        with torch.random.fork_rng(devices=[]):
+            model = kind.build_model(self.description, network)
+        load_weights(model, self.tensors, source)
+        return model.eval()
+
     def write(self, folder: Path) -> None:
         """Write a model folder atomically, replacing only an earlier one."""
         held = {entry.name for entry in folder.iterdir() if entry.name[0] != "."} if folder.is_dir() else set()
@@ -153,13 +169,4 @@ def load(
     model: nn.Module | None = None,  # a fresh copy of the network that was swapped in for training
 ) -> nn.Module:
     """A trained model in evaluation mode. No code is ever loaded from `path`."""
-    stored = open_model(path, checkpoint, weights)
-    recipe_class = find_recipe(recipe or stored.recipe)
-    if recipe_class.name != stored.recipe:
-        raise UserError(f"{path} holds a {stored.recipe} model, not a {recipe_class.name} one")
-    if stored.own_network and model is None:
-        raise UserError(f"{path} was trained with your {stored.own_network}; open it with rk.load(path, model=...)")
-    with torch.random.fork_rng(devices=[]):
-        built = recipe_class.build_model(stored.description, model)
-    load_weights(built, stored.tensors, path)
-    return built.to(pick_device(device)).eval()
+    return open_model(path, checkpoint, weights).build(path, recipe, model).to(pick_device(device))

@@ -71,7 +71,7 @@ class FolderSource:
 class Survey:
     """What a sample of the files looks like."""
 
-    side: int  # the median short side, up to 32
+    side: int  # the median short side, up to a limit
     channels: int
     read: int
     skipped: dict[str, str]

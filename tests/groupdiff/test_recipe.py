@@ -15,7 +15,8 @@ import researchkit as rk
 from researchkit.core.config import resolve_config
 from researchkit.groupdiff.config import PRESETS, GroupDiffConfig
 from researchkit.groupdiff.demo import judge, write_digits
-from researchkit.groupdiff.recipe import GroupDiff, describe
+from researchkit.groupdiff.descriptions import describe
+from researchkit.groupdiff.recipe import GroupDiff
 from researchkit.groupdiff.samplers import ByClass, EpochPlan
 
 SMALL = (
@@ -85,11 +86,12 @@ def test_every_image_is_as_likely_to_be_grouped():
 @pytest.mark.parametrize(
     "preset, parameters",
     [("dit-base", 130_318_880), ("dit-large", 457_844_768), ("dit-xl", 674_839_328), ("dit-huge", 950_929_952)]
-    + [("sit-small", 39_261_200), ("sit-base", 130_306_576), ("sit-large", 457_828_368), ("sit-xl", 674_820_880)],
+    + [("sit-small", 39_261_200), ("sit-base", 130_306_576), ("sit-large", 457_828_368), ("sit-xl", 674_820_880)]
+    + [("mar-base", 207_924_768), ("mar-large", 478_326_304), ("mar-huge", 942_403_104)],
 )
 def test_presets_have_the_published_sizes(preset, parameters):
     config = resolve_config(GroupDiffConfig, PRESETS, None, {"preset": preset})
-    description = describe(config, [str(label) for label in range(1000)], (4, 32, 32))
+    description = describe(config, [str(label) for label in range(1000)], (4, 32, 32), {})
     with torch.device("meta"):
         model = GroupDiff.build_model(description)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters

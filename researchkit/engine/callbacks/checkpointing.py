@@ -35,7 +35,7 @@ class Checkpointing(RunCallback):
 
     def before_fit(self) -> None:
         steps = self.learn.folder.saved_steps()
-        self.saved_step, self.improved, self.warned = (steps[-1] if steps else None), False, False
+        self.saved_step, self.improved = (steps[-1] if steps else None), False
 
     def _is_due(self) -> bool:
         config = self.learn.config
@@ -50,10 +50,13 @@ class Checkpointing(RunCallback):
         for entry in learn.config.keep_best if learn.config.save_every and learn.scores else ():
             name, _, direction = entry.partition(":")
             score, sign = learn.scores.get(name, math.nan), -1 if direction == "max" else 1
-            if name not in learn.scores and not self.warned:
-                self.warned = True
+            if name not in learn.scores | self.best and learn.step == learn.end:
                 log.warning("keep_best names %s, but the scores are %s", name, ", ".join(learn.scores))
-            if math.isfinite(score) and (name not in self.best or sign * score < sign * self.best[name]["value"]):
+            if (
+                isinstance(score, float)
+                and math.isfinite(score)
+                and (name not in self.best or sign * score < sign * self.best[name]["value"])
+            ):
                 self.best[name], self.improved = {"value": score, "step": learn.step}, True
 
     def after_epoch(self) -> None:

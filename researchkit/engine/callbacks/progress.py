@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['describe_speed', 'Progress']
 
-# %% ../../../nbs/engine/callbacks/11_progress.ipynb #8e43d036
+# %% ../../../nbs/engine/callbacks/11_progress.ipynb #a55ba8b6
 import logging
-import sys
 from datetime import timedelta
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ...core.progress import is_watched
 from .base import EngineCallback
-from ..logs import in_notebook, log
+from ..logs import log
 
 # %% ../../../nbs/engine/callbacks/11_progress.ipynb #c195a14b
 def describe_speed(record: dict[str, Any]) -> str:
@@ -40,9 +40,13 @@ class Progress(EngineCallback):
             log.info("%s: %s parameters, %s, on %s", learn.recipe.name, f"{size:,}", data, where)
             if learn.step:
                 log.info("resuming from step %d", learn.step)
-        shown = in_notebook() or sys.stderr.isatty()
         self.bar = tqdm(
-            total=total, initial=first, unit="step", disable=not shown, leave=learn.running, dynamic_ncols=True
+            total=total,
+            initial=first,
+            unit="step",
+            disable=not is_watched(),
+            leave=learn.running,
+            dynamic_ncols=True,
         )
         learn.cleanup.callback(self.bar.close)
 
@@ -54,7 +58,8 @@ class Progress(EngineCallback):
         if not learn.running:
             return
         if "loss" not in record:
-            scores = ", ".join(f"{name} {value:.4g}" for name, value in record.items() if name != "step")
+            scores = ", ".join(f"{name} {value:.4g}" for name, value in record.items() if isinstance(value, float))
+            scores += f" ({record['val/protocol']})" if "val/protocol" in record else ""
             log.info("step %d: %s", record["step"], scores)
             return
         line = f"step {learn.step}: {describe_speed(record)}"

@@ -53,9 +53,10 @@ class TensorBoard(Tracker):
             self.learn.folder.path / "tensorboard", purge_step=self.learn.step + 1, flush_secs=10
         )
 
-    def scalars(self, record: dict[str, float]) -> None:
+    def scalars(self, record: dict[str, Any]) -> None:
         for name in record.keys() - {"step"}:
-            self.writer.add_scalar(name, record[name], record["step"])
+            add = self.writer.add_text if isinstance(record[name], str) else self.writer.add_scalar
+            add(name, record[name], record["step"])
 
     def image(self, name: str, picture: Picture) -> None:
         self.writer.add_image(name, picture, self.learn.step, dataformats="HWC")
@@ -90,7 +91,7 @@ class Wandb(Tracker):
         self.client.config.update(config.to_dict(), allow_val_change=True)
         self.client.define_metric("*", step_metric="step")
 
-    def scalars(self, record: dict[str, float]) -> None:
+    def scalars(self, record: dict[str, Any]) -> None:
         self.client.log(record)
 
     def image(self, name: str, picture: Picture) -> None:
