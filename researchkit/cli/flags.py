@@ -27,6 +27,11 @@ def _tidy(arguments: Sequence[str], defaults: dict[str, Any]) -> list[str]:
     current = chunks[0]
     for argument in arguments:
         if (name := _name_of(argument)) is None:
+            switch = (
+                current[-1] if current and isinstance(defaults.get(_name_of(current[-1]) or ""), bool) else None
+            )
+            if switch and argument.lower() in ("true", "false"):
+                raise UserError(f"{switch} takes no value; write {switch} or --no-{switch[2:]}")
             current.append(argument)
             continue
         if name not in known:

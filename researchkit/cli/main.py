@@ -42,7 +42,7 @@ def _usage(recipes: Sequence[str]) -> str:
 
 # %% ../../nbs/cli/02_main.ipynb #48777b7b
 def _readable(value: Any) -> str:
-    if value in (None, [], {}):
+    if value is None or (isinstance(value, list | dict) and not value):
         return "none"
     if isinstance(value, dict):
         return ", ".join(f"{name} {_readable(item)}" for name, item in value.items())

@@ -52,6 +52,8 @@ def _convert(name: str, hint: Any, value: Any, source: str) -> Any:
     bare = typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
     if typing.get_origin(bare) is tuple and isinstance(value, str | int | float | os.PathLike):
         value = [value]
+    if isinstance(value, str) and not value and Path in typing.get_args(bare):
+        raise UserError(f"{name} is empty{f' in {source}' if source else ''}; give a path")
     try:
         converted = _adapter(hint).validate_python(value)
         if _holds_bool(converted) or not _holds_bool(value):
@@ -143,6 +145,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        hint += "; it has no-break spaces, which should be plain ones" * ("\xa0".encode() in path.read_bytes())
         raise UserError(f"{path}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error

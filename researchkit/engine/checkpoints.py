@@ -122,7 +122,8 @@ def save_checkpoint(
         return _write_share(partial, state, world)
 
     def publish(shares: list[dict[str, Any]]) -> None:
-        values = {name: value for name, value in state.items() if not isinstance(value, Tensor | Piece)}
+        plain = {name: value for name, value in state.items() if not isinstance(value, Tensor | Piece)}
+        values = json.loads(json.dumps(plain, default=lambda value: value.tolist()))  # NumPy's numbers too
         files = {file: entry for share in shares for file, entry in share.items()}
         content = {"step": step, **about, "values": values, "files": files}
         write_record(

@@ -44,7 +44,7 @@ class TrainConfig(Settings):
     micro_batch_size: Free[Positive | None] = None  # most samples that a process holds at once
     val_batch_size: Free[Positive | None] = None  # over all processes; by default the batch size
     max_val_batches: Free[Count | None] = None  # validate on this many batches only; 0 disables validation
-    workers: Free[Count | None] = None  # loader workers of each process; by default 0 on a CPU, else up to 8
+    workers: Free[Count | None] = None  # loader workers of each process; by default up to 8 with CUDA, else 0
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead
     pin_memory: Free[bool] = True  # page-lock batches, so that copies to a CUDA device overlap its work
 

@@ -90,7 +90,6 @@ def check_unreadable(skipped: Mapping[str, str], read: int, samples: int, share:
     if len(skipped) > (max(share * min(max(read, 500), samples), min(10, samples // 3)) if share else 0):
         listed = [f"  {path}: {reason}" for path, reason in sorted(skipped.items())]
         more = [f"  and {len(listed) - 30} more; the inspect verb lists them all"] if len(listed) > 30 else []
-        headline = (
-            f"too many unreadable files ({len(skipped)} so far); repair or remove them, or raise --max-unreadable:"
-        )
+        remedy = "raise --max-unreadable to go on without them, or repair them and start a new run"
+        headline = f"too many unreadable files ({len(skipped)} so far); {remedy}:"
         raise UserError("\n".join([headline, *listed[:30], *more]))

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../nbs/engine/17_learner.ipynb #f8b621a8
+# %% ../../nbs/engine/17_learner.ipynb #daf93766
+import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import fastai.callback.schedule  # noqa: F401 (adds lr_find and fit_one_cycle to Learner)
 import torch
-from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.core import Callback, CancelEpochException, CancelFitException
 from fastai.data.core import DataLoaders
 from fastcore.basics import PrettyString
 from torch import Tensor
@@ -54,6 +55,13 @@ def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     loaders = [StepLoader(feed, config, world, feed is train, recipe.show_batch) for feed in (train, val)]
     return DataLoaders(*loaders, device=world.device)
 
+# %% ../../nbs/engine/17_learner.ipynb #a63fb07a
+def _instead(name: str, advice: str) -> Callable[..., None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UserError(f"{name} does not fit this learner: {advice}")
+
+    return refuse
+
 # %% ../../nbs/engine/17_learner.ipynb #b9e13dee
 _ENDLESS = 10**15
 
@@ -63,7 +71,7 @@ class RunLearner(StepLoop):
 
     path: Path
 
-    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
+    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = (), restartable: bool = True) -> None:
         self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
         recipe.prepare()
         dls = _loaders(recipe)
@@ -88,6 +96,8 @@ class RunLearner(StepLoop):
             self.add_cb(callback)
         self("after_create")
         self._strayed = False  # whether the state in memory has left the run
+        self.restartable = restartable  # whether a copy of the initial state is worth its memory
+        self._beginning: State | None = None
         if checkpoint:
             self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
 
@@ -115,13 +125,21 @@ class RunLearner(StepLoop):
             refuse_other_run(found, self.config, self.about())
         return found
 
+    def _stray(self) -> None:
+        """Note that the state in memory is about to leave the last checkpoint, or the run's beginning."""
+        if self.restartable and self.step == 0 and not self._strayed:
+            self._beginning = copy_state(self.state())
+        self._strayed = True
+
     def _catch_up(self, folder: RunFolder) -> None:
         if self._strayed or folder.saved_steps() != self._seen_steps:
-            if not (checkpoint := self._find_checkpoint()):
-                raise UserError(
-                    f"this learner has trained, and {folder.path} has no checkpoint; make a new learner"
-                )
-            self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
+            if checkpoint := self._find_checkpoint():
+                self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
+            elif self._beginning:
+                log.info("the run has no checkpoint yet, so it starts from its initial weights again")
+                self._restore(copy_state(self._beginning), 0, "memory")
+            else:
+                raise UserError(f"{folder.path} has no checkpoint of this learner's; make a new learner")
         self.world.together(folder.set_damaged_aside)
 
     def run(self) -> "RunLearner":
@@ -140,19 +158,29 @@ class RunLearner(StepLoop):
                 for note in self.notes:
                     log.info("%s", note)
                 self._train_to_end()
-            self._strayed, self._seen_steps = False, folder.saved_steps()
+            self._beginning = None
             self.world.on_main(lambda: self._write_model(folder))
         return self
 
     def _train_to_end(self) -> None:
         every = self.config.eval_every or _ENDLESS
         self.n_epoch = -(-self.end // every) - self.step // every
-        self.running = self._strayed = True
+        self._stray()
+        self.running = True
         try:
             with self.streaming(self.end):
-                self._with_events(self._do_fit, "fit", CancelFitException, self._end_cleanup)
+                self._with_events(self._do_epochs, "fit", CancelFitException, self._end_cleanup)
         finally:
             self.running = False
+
+    def _do_epochs(self) -> None:
+        for epoch in itertools.count():  # callbacks may cut epochs short, and more are then needed
+            if (before := self.step) >= self.end:
+                return
+            self.epoch, self.n_epoch = epoch, max(self.n_epoch, epoch + 1)
+            self._with_events(self._do_epoch, "epoch", CancelEpochException)
+            if self.step == before:
+                return
 
     def _write_model(self, folder: RunFolder) -> None:
         checkpoint = folder.checkpoints / f"step_{self.step:08d}"
@@ -168,9 +196,24 @@ class RunLearner(StepLoop):
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
         """Fastai's `fit`, for `n_epoch` passes over the data, in memory only."""
-        self._strayed = True
+        self._stray()
         with self.streaming(self.step + n_epoch * len(self.dls.train)):
+            for number, group in enumerate(self.optimizer.param_groups):  # fastai changes momentum and decay too
+                self.cleanup.callback(self._reset_group, number, dict(group))
             super().fit(n_epoch, *args, **kwargs)
+
+    def _reset_group(self, number: int, settings: dict[str, Any]) -> None:
+        self.optimizer.param_groups[number].update(settings)
+
+    def load(self, *args: Any, **kwargs: Any) -> "RunLearner":
+        """Fastai's `load`. The weight average starts anew from what was loaded."""
+        super().load(*args, **kwargs)
+        self.notify("after_load")
+        return self
+
+    get_preds = _instead("get_preds", "use learn.validate() for scores and learn.predict(...) for outputs")
+    export = _instead("export", "run() writes RUN/model, which rk.load opens")
+    freeze_to = _instead("freeze", "its parameter groups are not layers; pass a model= with requires_grad set")
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Fastai's learning-rate finder. Weights, optimiser, average and step are put back afterwards."""
@@ -203,8 +246,8 @@ class RunLearner(StepLoop):
         with self._evaluating():
             return self.model.predict(*args, **kwargs)
 
-    def show_results(self) -> None:
-        """Draw the recipe's previews."""
+    def show_results(self, **layout: Any) -> None:
+        """Draw the previews. The recipe, not fastai's `layout`, arranges them."""
         with self._evaluating():
             for name, picture in self.recipe.preview(self.model).items():
                 show_picture(picture, name)

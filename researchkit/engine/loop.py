@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['StepLoop']
 
-# %% ../../nbs/engine/16_loop.ipynb #a3ed98e6
-import itertools
+# %% ../../nbs/engine/16_loop.ipynb #ca9a3214
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from fastai.callback.core import (
@@ -28,10 +28,11 @@ from fastai.optimizer import OptimWrapper
 from fastcore.basics import noop
 from torch import Tensor, nn
 
+from ..core.errors import UserError
 from ..core.randomness import keyed_seed
 from .config import TrainConfig
 from .loader import Batch, MicroBatch
-from .world import World
+from .world import World, add_up
 from .wrapper import Wrapper, shares_of
 
 # %% ../../nbs/engine/16_loop.ipynb #277979fe
@@ -49,6 +50,13 @@ def _reseed(device: torch.device, seed: int) -> None:
 
 # %% ../../nbs/engine/16_loop.ipynb #01acefc8
 _AFTER_THE_UPDATE = ("after_step", "after_batch", "after_train", "after_epoch")
+_REPLACED = {
+    "GradientAccumulation": "set micro_batch_size instead",
+    "MixedPrecision": 'set precision="bf16" or "fp16" instead',
+    "ProgressCallback": "it has a progress bar of its own",
+    "ShowGraphCallback": "use learn.recorder.plot_loss(), or set tensorboard=True",
+    "WandbCallback": "set wandb=True instead",
+}
 
 
 class StepLoop(Learner):
@@ -80,6 +88,27 @@ class StepLoop(Learner):
         """Forget the optimiser's moments."""
         self.opt.clear_state()
 
+    def add_cb(self, cb: Any) -> Self:
+        """Add a callback. It becomes an attribute, unless its name is one that the learner needs."""
+        cb = cb() if isinstance(cb, type) else cb
+        if instead := _REPLACED.get(type(cb).__name__ if type(cb).__module__.startswith("fastai.") else ""):
+            raise UserError(f"{type(cb).__name__} does not fit this loop; {instead}")
+        cb.learn = self
+        if not hasattr(type(self), cb.name) and isinstance(vars(self).get(cb.name, cb), Callback):
+            setattr(self, cb.name, cb)
+        self.cbs.append(cb)
+        return self
+
+    def remove_cb(self, cb: Any) -> Self:
+        """Remove a callback, or all of a class."""
+        doomed: list[Any] = [one for one in self.cbs if one is cb or (isinstance(cb, type) and isinstance(one, cb))]
+        for found in doomed:
+            found.learn = None
+            self.cbs.remove(found)
+            if vars(self).get(name := found.name) is found:
+                delattr(self, name)
+        return self
+
     def listeners(self, hook: str) -> list[Callback]:
         """The callbacks that define `hook`, in order."""
         # Fastai asks every callback, and each miss falls through the learner to the model, which is slow.
@@ -90,6 +119,8 @@ class StepLoop(Learner):
 
     def __call__(self, event_name: str | Iterable[str]) -> None:
         for name in [event_name] if isinstance(event_name, str) else event_name:
+            if name == "after_fit":
+                self.notify("before_finish")
             for callback in self.listeners(name):
                 try:
                     callback(name)
@@ -97,7 +128,7 @@ class StepLoop(Learner):
                     if not self.running or (self.training and name not in _AFTER_THE_UPDATE):
                         raise
                     self.stopping = True
-            if name == "after_epoch" and self.stopping:
+            if name == "after_epoch" and any(self.world.gather(self.stopping)):
                 raise CancelFitException
             if name == "after_fit":
                 for callback in self.cbs:
@@ -121,9 +152,27 @@ class StepLoop(Learner):
         """Keep one loader, and its workers, going through all epochs up to step `stop`."""
         with self.cleanup:
             self.cleanup.callback(setattr, self, "stopping", False)
-            self._batches = self.dls.train.between(self.step, stop)
-            self.cleanup.callback(self._batches.close)
+            self._stop, self._batches = stop, self.dls.train.between(self.step, stop)
+            self.cleanup.callback(lambda: self._batches.close())
             yield
+
+    def _next_batch(self) -> Batch:
+        batch: Batch | None = next(self._batches, None)
+        if batch is None or batch.step != self.step:  # a callback left the loop with a batch in hand
+            self._batches = self.dls.train.between(self.step, self._stop)
+            return self._next_batch()
+        return batch
+
+    def _agree_on(self, batch: Batch) -> Batch:
+        """The batch with the counts and skipped files of all processes, who also learn whether to stop."""
+        counts, skipped, stopping = zip(
+            *self.world.gather((batch.counts, batch.skipped, self.stopping)), strict=True
+        )
+        if self.training and any(stopping):
+            raise CancelFitException
+        return replace(
+            batch, counts=add_up(list(counts)), skipped={k: v for some in skipped for k, v in some.items()}
+        )
 
     def next_pause(self) -> int:
         """The step at which the epoch that starts now ends."""
@@ -135,15 +184,11 @@ class StepLoop(Learner):
 
     def all_batches(self) -> None:
         self.wrapper.train(self.training)
-        if self.training:
-            self.n_iter, batches = self.pause - self.step, self._batches
-        else:
-            self.n_iter, batches = len(self.dl), iter(self.dl)
+        self.n_iter = self.pause - self.step if self.training else len(self.dl)
+        batches = (self._next_batch() for _ in range(self.n_iter)) if self.training else self.dl
         asked = time.perf_counter()
-        for number, batch in enumerate(itertools.islice(batches, self.n_iter)):
-            if self.training and self.stopping:
-                raise CancelFitException
-            batch = batch.shared(self.world)
+        for number, batch in enumerate(batches):
+            batch = self._agree_on(batch)
             if self.training:
                 self.waited += time.perf_counter() - asked
             self.one_batch(number, batch)
@@ -183,7 +228,7 @@ class StepLoop(Learner):
             with self.within("around_micro_batch", number == len(self.xb) - 1):
                 self._do_micro_batch(micro_batch)
             total = total + self.loss
-        self.loss = total
+        self.loss = self.world.sum_(total) if self.training else total
         if self.training:
             self._with_events(self._step, "step", CancelStepException)
 
@@ -199,6 +244,11 @@ class StepLoop(Learner):
         if self.training:
             self._with_events(self._backward, "backward", CancelBackwardException)
 
+    def has_gradients(self) -> bool:
+        """Whether any backward pass has run in this step."""
+        return any(p.grad is not None for group in self.optimizer.param_groups for p in group["params"])
+
     def _step(self) -> None:
-        self.scaler.step(self.optimizer)
+        if self.has_gradients():
+            self.scaler.step(self.optimizer)
         self.step = self.batch.step + 1

@@ -128,8 +128,8 @@ def _choose_checkpoint(run: Path, choice: str) -> Checkpoint:
         if score and score not in best:
             raise unknown_name("score", score, best, str(run))
         step = best[score or next(iter(best))]["step"]
-    elif choice.isdecimal():
-        step = int(choice)
+    elif choice.removeprefix("step_").isdecimal():
+        step = int(choice.removeprefix("step_"))
     else:
         raise UserError(f"checkpoint cannot be {choice!r}; give last, best, best:SCORE or a step")
     if step not in steps:

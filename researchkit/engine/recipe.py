@@ -38,6 +38,19 @@ def origin_of(part: Any) -> Any:
         return origin_of(part.func)
     return part if hasattr(part, "__qualname__") else type(part)
 
+# %% ../../nbs/engine/10_recipe.ipynb #d239482a
+def _name_of(part: Any) -> str:
+    """A part's name, with a `partial`'s plain arguments; a lambda is known by what it mentions."""
+    if isinstance(part, partial):
+        plain = [
+            f"{key}={value}" for key, value in part.keywords.items() if isinstance(value, str | int | float | tuple)
+        ]
+        return f"{_name_of(part.func)}({', '.join(plain)})"
+    if (origin := origin_of(part)).__name__ == "<lambda>":
+        numbers = [str(value) for value in origin.__code__.co_consts if isinstance(value, int | float)]
+        return f"a lambda of {', '.join([*origin.__code__.co_names, *numbers])}"
+    return str(origin.__qualname__)
+
 # %% ../../nbs/engine/10_recipe.ipynb #9ce2d074
 @dataclass(frozen=True)
 class Parts:
@@ -55,7 +68,7 @@ class Parts:
 
     def names(self) -> dict[str, str]:
         """What each replacement is called."""
-        return {kind: origin_of(part).__qualname__ for kind, part in self.given().items()}
+        return {kind: _name_of(part) for kind, part in self.given().items()}
 
 # %% ../../nbs/engine/10_recipe.ipynb #b4faa7ed
 Picture = NDArray[np.uint8]  # [height, width, 1 or 3]
@@ -136,6 +149,8 @@ class Recipe(ABC, Generic[_C]):
     def build_optimizer(self, wrapper: Wrapper) -> torch.optim.Optimizer:
         """The optimiser of the wrapper's parameters."""
         groups = parameter_groups(wrapper, self.treat)
+        if self.parts.opt and origin_of(self.parts.opt).__module__.startswith("fastai."):
+            raise UserError("opt must make a torch optimiser, such as torch.optim.RMSprop, and not one of fastai's")
         return (
             self.parts.opt(groups, lr=self.config.peak_lr)
             if self.parts.opt

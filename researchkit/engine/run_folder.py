@@ -150,10 +150,9 @@ class RunFolder:
         self.world.on_main(lambda: self._describe(config, source_files(parts), fresh))
 
     def _describe(self, config: TrainConfig, sources: Mapping[str, str], fresh: bool) -> None:
+        settings = config.to_dict() | {"out": "."}  # paths are relative to the file, so the folder can move
         with atomic_file(self.path / "config.yaml") as partial:
-            partial.write_text(
-                yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True), encoding="utf-8"
-            )
+            partial.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         write_json(self.path / "env.json", describe_environment(self.world))
         if fresh or not (self.path / "code").exists():
             with atomic_folder(self.path / "code") as partial:

@@ -56,9 +56,14 @@ def open_folders(config: GroupDiffConfig) -> Data:
 # %% ../../nbs/groupdiff/01b_data.ipynb #992e1808
 def open_dataset(config: GroupDiffConfig, dataset: Any) -> Data:
     """A user's data set, or a dictionary with one under `train` and perhaps one under `val`."""
-    splits = {"val": (), **dataset} if isinstance(dataset, Mapping) else {"train": dataset, "val": ()}
-    if config.data or config.val_data or "train" not in splits:
-        raise UserError("give either data or a dataset; a dictionary of data sets needs one under 'train'")
+    given = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+    splits = {"val": ()} | {
+        "val" if name in ("valid", "validation") else name: items for name, items in given.items()
+    }
+    if config.data or config.val_data:
+        raise UserError("give either data or a dataset, not both")
+    if splits.keys() - {"test"} != {"train", "val"}:
+        raise UserError(f"your data sets are named {', '.join(map(str, given))}; name them train and val")
     found = survey_dataset(splits["train"])
     config, shape = _detect(config, found)
     sources = {

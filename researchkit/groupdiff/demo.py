@@ -64,7 +64,7 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
     paths, size = sorted(data.glob("*/*.png")), _SETTINGS["image_size"]
     real = np.stack([to_array(center_crop(read_image(path), size), 1) for path in paths])
     real_labels, names = np.array([int(path.parent.name) for path in paths]), learn.model.classes
-    samples = [learn.predict(name, count=20, seed=seed) for seed, name in enumerate(names)]
+    samples = [learn.predict(name, count=20) for name in names]
     agreement, spread = judge(real, real_labels, np.concatenate(samples), np.arange(len(names)).repeat(20))
 
     records, grid = read_metrics(run), labelled_rows([row[:10] for row in samples], names)

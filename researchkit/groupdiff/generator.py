@@ -36,9 +36,18 @@ def make_process(arch: str, noise_schedule: str) -> Process:
 class GroupDraws:
     """The random numbers of some groups, each from its own generators."""
 
-    def __init__(self, seed: int, groups: Sequence[int], size: int, num_slots: int, device: torch.device) -> None:
-        self.noise_rngs = [keyed_rng(seed, "sampling noise", place=group) for group in groups]
-        self.slot_rngs = [keyed_rng(seed, "sampling slots", place=group) for group in groups]
+    def __init__(
+        self,
+        seed: int,
+        labels: Sequence[int],
+        groups: Sequence[int],
+        size: int,
+        num_slots: int,
+        device: torch.device,
+    ) -> None:
+        keys = list(zip(labels, groups, strict=True))
+        self.noise_rngs = [keyed_rng(seed, "sampling noise", *key) for key in keys]
+        self.slot_rngs = [keyed_rng(seed, "sampling slots", *key) for key in keys]
         self.size, self.num_slots, self.device = size, num_slots, device
 
     def noise(self, shape: Sequence[int]) -> Tensor:
@@ -108,7 +117,7 @@ class Generator(nn.Module):
     ) -> Iterator[Tensor]:
         """The state after each denoising step, for the numbered `groups` with one of `labels` each."""
         size, device = sampling_unit(settings), self.device
-        draws = GroupDraws(seed, groups, size, self.description["network"]["num_slots"], device)
+        draws = GroupDraws(seed, labels, groups, size, self.description["network"]["num_slots"], device)
         y = torch.tensor(labels, device=device).repeat_interleave(size)
         denoise = guided(self.denoiser, y, _guidance(settings), draws.slots, len(self.classes))
         x = draws.noise((len(y), *self.description["shape"]))
@@ -156,7 +165,10 @@ class Generator(nn.Module):
             raise UserError("attention across images needs a model with groups, sampled in groups")
         if not 0 <= time <= 1:
             raise UserError(f"time runs from 0 to 1, and cannot be {time}")
-        clean, draws = self.sample([label], [0], seed, settings), GroupDraws(seed, [1], size, size, self.device)
+        clean, draws = (
+            self.sample([label], [0], seed, settings),
+            GroupDraws(seed, [label], [1], size, size, self.device),
+        )
         t = torch.full((size,), round(999 * time) if self.process.learns_variance else time, device=self.device)
         y = torch.full_like(t, label if settings["cond_group_size"] > 1 else len(self.classes), dtype=torch.long)
         noised, slots = (

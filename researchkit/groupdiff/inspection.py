@@ -103,6 +103,6 @@ def inspect_latents(data: Data) -> Inspection:
         sum(counted.total() for counted in counts.values()),
         {k: to_uint8(v) for k, v in shown.items() if v},
     )
-    mean, square = moments / max(samples, 1)
+    mean, square = (moments / max(samples, 1)).tolist()
     facts = _counted(data, counts) | {"mean": round(mean, 4), "std": round(max(square - mean**2, 0) ** 0.5, 4)}
     return Inspection(samples, skipped, facts, labelled_rows(list(rows.values()), list(rows)) if rows else None)

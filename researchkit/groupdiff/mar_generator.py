@@ -27,7 +27,7 @@ class MARGenerator(Generator):
         self, labels: Sequence[int], groups: Sequence[int], seed: int, settings: Mapping[str, Any]
     ) -> Iterator[Tensor]:
         """The image after each round, with zeros where nothing is drawn yet."""
-        draws, tokenizer = GroupDraws(seed, groups, 1, 1, self.device), self.description["tokenizer"]
+        draws, tokenizer = GroupDraws(seed, labels, groups, 1, 1, self.device), self.description["tokenizer"]
         orders = np.stack([rng.permutation(self.denoiser.tokens) for rng in draws.slot_rngs])
         return sample_mar(
             self.denoiser,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_images', 'preview_rows', 'GroupDiff']
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #c773fa71
+# %% ../../nbs/groupdiff/15_recipe.ipynb #99956fb5
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -40,6 +40,7 @@ from .mar_wrappers import MaskedFeed, MaskedLoss
 from .preparation import Prepared, prepare_data
 from .reference import Extractor, Reference
 from .samplers import EpochPlan, GroupedPass
+from .sources import survey
 from .wrappers import Denoising, NoisedFeed
 from ..media.images import write_image
 from ..show.grids import labelled_rows, show_images
@@ -92,9 +93,9 @@ class GroupDiff(Recipe[GroupDiffConfig]):
     @cached_property
     def prepared(self) -> Prepared:
         """The sources and groupings that training reads."""
-        found = self.data.survey
-        # Data that is mostly broken shows in the survey, and need not wait for training to find out.
-        check_unreadable(found.skipped, found.read, found.read, min(2 * self.config.max_unreadable, 1))
+        # Data that is mostly broken shows in a survey, and need not wait for training to find out.
+        for found in [self.data.survey, *([survey(self.data.files["val"])] if self.data.files else [])]:
+            check_unreadable(found.skipped, found.read, found.read, min(2 * self.config.max_unreadable, 1))
         return prepare_data(self.data, self.world)
 
     @cached_property
@@ -187,7 +188,9 @@ class GroupDiff(Recipe[GroupDiffConfig]):
         last = step == config.total_steps(self._sampler("train").steps_per_epoch)
         if not config.fid_samples or (step % (config.fid_every or 1) and not last):
             return {}
-        labels = range(len(model.classes))
+        labels = (
+            range(len(model.classes)) if config.fid_stats else np.unique(self.data.sources["val"].labels).tolist()
+        )
         scores = score(model, self.reference, labels, config.fid_samples, model.settings(), 0, self._sampling_batch)
         return {name: value for name, value in scores.items() if value is not None}
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Clean', 'Source', 'to_clean', 'FolderSource', 'Survey', 'is_grey', 'survey', 'survey_dataset', 'DatasetSource']
 
-# %% ../../nbs/groupdiff/01a_sources.ipynb #707803cd
+# %% ../../nbs/groupdiff/01a_sources.ipynb #7b79e86d
 import hashlib
 import random
 import statistics
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -81,20 +81,28 @@ def is_grey(image: Image.Image) -> bool:
     """Whether an "L" or "RGB" image has no colour."""
     return image.mode == "L" or not np.ptp(np.asarray(image), axis=2).any()
 
+# %% ../../nbs/groupdiff/01a_sources.ipynb #70f4758f
+def _survey(look: Callable[[int], tuple[int, bool]], samples: int, most: int, usual_side: int) -> Survey:
+    """`look` gives a sample's side, and whether it is grey."""
+    seen, skipped = [], {}
+    chosen = np.linspace(0, samples - 1, min(most, samples)).round().astype(int).tolist()
+    for index in chosen:
+        try:
+            seen.append(look(index))
+        except Unreadable as error:
+            skipped[error.path] = error.reason
+    side = statistics.median_low([side for side, _ in seen] or [usual_side])
+    return Survey(side, 1 if all(grey for _, grey in seen) else 3, len(chosen), skipped)
+
 # %% ../../nbs/groupdiff/01a_sources.ipynb #2fa7b041
 def survey(files: FileList, most: int = 128, largest_side: int = 32) -> Survey:
     """Read up to `most` of the files."""
-    sides, colour, skipped = [], False, {}
-    chosen = np.unique(np.linspace(0, len(files) - 1, most).astype(int)).tolist()
-    for index in chosen:
-        try:
-            image = read_image(files.path(index), largest_side)
-        except Unreadable as error:
-            skipped[error.path] = error.reason
-        else:
-            sides.append(min(*image.size, largest_side))
-            colour = colour or not is_grey(image)
-    return Survey(statistics.median_low(sides or [largest_side]), 3 if colour else 1, len(chosen), skipped)
+
+    def look(index: int) -> tuple[int, bool]:
+        image = read_image(files.path(index), largest_side)
+        return min(*image.size, largest_side), is_grey(image)
+
+    return _survey(look, len(files), most, largest_side)
 
 # %% ../../nbs/groupdiff/01a_sources.ipynb #ab9d2184
 @contextmanager
@@ -112,11 +120,16 @@ def _seeded_globals(seed: int) -> Iterator[None]:
 
 # %% ../../nbs/groupdiff/01a_sources.ipynb #c6a262e6
 def _item(dataset: Any, index: int, seed: int = 0) -> tuple[Image.Image | Clean, int]:
-    with _seeded_globals(seed):
-        item = dataset[index]
+    try:
+        with _seeded_globals(seed):
+            item = dataset[index]
+    except OSError as error:  # as Pillow raises for a damaged file
+        raise Unreadable(f"item {index} of your dataset", str(error)) from error
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise UserError(f"item {index} of your dataset is a {type(item).__name__}; it should be (image, label)")
     image, label = item
+    if not hasattr(label, "__index__"):
+        raise UserError(f"item {index} of your dataset has the label {label!r}; labels are whole numbers from 0")
     if isinstance(image, Image.Image):
         return image if image.mode == "L" else image.convert("RGB"), int(label)
     array = np.asarray(image)
@@ -130,14 +143,20 @@ def _item(dataset: Any, index: int, seed: int = 0) -> tuple[Image.Image | Clean,
     )
 
 # %% ../../nbs/groupdiff/01a_sources.ipynb #66488154
-def survey_dataset(dataset: Any, largest_side: int = 32) -> Survey:
-    """The size and channels of a data set, from its first item."""
+def survey_dataset(dataset: Any, most: int = 128, largest_side: int = 32) -> Survey:
+    """Read up to `most` items of a data set."""
     if not len(dataset):
         raise UserError("your dataset is empty")
-    image, _ = _item(dataset, 0)
-    if isinstance(image, Image.Image):
-        return Survey(min(*image.size, largest_side), len(image.getbands()), 1, {})
-    return Survey(image.shape[1], image.shape[0], 1, {})
+
+    def look(index: int) -> tuple[int, bool]:
+        image, _ = _item(dataset, index)
+        if isinstance(image, Image.Image):
+            return min(*image.size, largest_side), is_grey(image)
+        if not (largest := np.abs(image).max()) <= 10:
+            raise UserError(f"image {index} of your dataset reaches {largest:g}; scale floats to [-1, 1]")
+        return image.shape[1], len(image) == 1
+
+    return _survey(look, len(dataset), most, largest_side)
 
 # %% ../../nbs/groupdiff/01a_sources.ipynb #63c0a138
 class DatasetSource:
@@ -146,10 +165,16 @@ class DatasetSource:
     def __init__(self, dataset: Any, rows: NDArray[np.int64], shape: tuple[int, int, int]) -> None:
         self.dataset, self.rows, self.shape = dataset, rows, shape
         listed = getattr(dataset, "targets", None)  # spares reading every item
-        labels = [_item(dataset, row)[1] for row in rows.tolist()] if listed is None else np.asarray(listed)[rows]
+        labels = [self._label(row) for row in rows.tolist()] if listed is None else np.asarray(listed)[rows]
         self.labels = np.asarray(labels, dtype=np.int64)
         if (self.labels < 0).any():
             raise UserError(f"your dataset has the label {self.labels.min()}; labels are counted from 0")
+
+    def _label(self, row: int) -> int:
+        try:
+            return _item(self.dataset, row)[1]
+        except Unreadable:
+            return 0  # never used: the row gets weight 0
 
     def draw(self, index: int, rng: np.random.Generator, flip: bool) -> Clean:
         image, _ = _item(self.dataset, int(self.rows[index]), int(rng.integers(2**32)))
@@ -162,7 +187,10 @@ class DatasetSource:
 
     def identity(self) -> Mapping[str, Any]:
         some = range(0, len(self.rows), len(self.rows) // 16 + 1)
-        drawn = b"".join(self.draw(index, np.random.default_rng(0), False).round(2).tobytes() for index in some)
+        drawn = b""
+        for index in some:
+            with suppress(Unreadable):
+                drawn += self.draw(index, np.random.default_rng(0), False).round(2).tobytes()
         digests = {"labels": self.labels.tobytes(), "bytes": drawn}
         return {"samples": len(self.rows)} | {
             name: hashlib.sha256(data).hexdigest()[:32] for name, data in digests.items()

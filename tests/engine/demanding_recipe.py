@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.distributed as dist
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -137,7 +137,7 @@ class CountExchanges(Callback):
         self.learn.parallel.register_comm_hook(None, hook)
 
     def after_fit(self):
-        if self.learn.world.is_main:
+        if self.learn.world.is_main and self.learn.running:
             (self.learn.config.out / "exchanges").write_text(str(self.exchanges))
 
 
@@ -152,9 +152,17 @@ class FullDiskOnRank1(Callback):
             checkpoints.write_tensors = fail
 
 
+class StopOnRank1(Callback):
+    def after_batch(self):
+        if self.learn.world.rank == 1 and self.learn.step == 6:
+            raise CancelFitException
+
+
 if __name__ == "__main__":
     for settings in json.loads(sys.argv[1]):
         learn = rk.learner(Demanding, cbs=[globals()[name]() for name in settings.pop("cbs", [])], **settings)
+        if learn.world.size == 2 and learn.config.micro_batch_size:
+            learn.lr_find(start_lr=0.01, end_lr=1e4, show_plot=False, suggest_funcs=None)  # ends by diverging
         try:
             learn.run()
         except rk.UserError as error:

@@ -44,6 +44,7 @@ def runs(tmp_path_factory):
         2,
         {"out": root / "plain_2", "micro_batch_size": 2, "cbs": ["CountExchanges"]},
         {"out": root / "moving", "steps": 8},
+        {"out": root / "stopped", "cbs": ["StopOnRank1"]},
         {"out": root / "full_disk", "cbs": ["FullDiskOnRank1"]},
     ).out
     (root / "printed").write_text(printed)
@@ -76,6 +77,10 @@ def test_a_run_moves_from_three_processes_to_two_to_one(runs):
 
 def test_three_processes_resume_bit_for_bit(runs):
     assert_identical(runs / "resumed_3", runs / "plain_3")
+
+
+def test_one_process_can_stop_them_all(runs):
+    assert max(list_checkpoints(runs / "stopped" / "checkpoints")) == 6
 
 
 def test_accumulation_exchanges_gradients_once_a_step(runs):

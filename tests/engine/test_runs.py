@@ -2,14 +2,24 @@
 
 import json
 import math
+import resource
 import shutil
 from functools import partial
 
 import pytest
 import torch
 import yaml
-from fastai.callback.core import Callback, CancelBatchException, CancelFitException, CancelStepException
+from fastai.callback.core import (
+    Callback,
+    CancelBackwardException,
+    CancelBatchException,
+    CancelFitException,
+    CancelStepException,
+    CancelTrainException,
+)
 from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation
 from support import assert_identical, column, contents, losses, records, spawn, succeed
 from torch import nn
 
@@ -126,12 +136,19 @@ def test_a_callback_may_stop_the_run_at_any_event(tmp_path, run, event, step):
     assert_identical(tmp_path / "stopped", run)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
-    "error, event", [(CancelBatchException, "before_batch"), (CancelStepException, "before_step")]
+    "error, event",
+    [(CancelBatchException, "before_batch"), (CancelBatchException, "before_step")]
+    + [(CancelStepException, "before_step"), (CancelBackwardException, "before_backward")],
 )
-def test_a_callback_may_skip_an_update(tmp_path, error, event):
-    learn = learner(tmp_path, cbs=stop_at(3, error, event)).run()
-    assert learn.step == 24 and learn.state()["optimizer/model.network.0.bias/step"] == 23
+def test_a_callback_may_skip_an_update(tmp_path, error, event, precision):
+    runs = [
+        learner(tmp_path / str(step), precision=precision, cbs=stop_at(step, error, event)).run()
+        for step in (20, 99)
+    ]
+    skipping, whole = (learn.state()["optimizer/model.network.0.bias/step"] for learn in runs)
+    assert runs[0].step == 24 and skipping == whole - 1
 
 
 def test_a_penalty_from_a_callback_is_trained_and_logged(tmp_path, run):
@@ -150,11 +167,78 @@ def test_fastais_csv_logger(tmp_path):
     assert [float(row.split(",")[2]) for row in rows] == list(column(tmp_path / "run", "val/loss").values())
 
 
-def test_a_run_cannot_start_from_an_experiment(tmp_path):
-    learn = learner(tmp_path)
-    learn.fit(1)
-    with pytest.raises(rk.UserError, match="make a new learner"):
-        learn.run()
+@pytest.mark.parametrize("done", [0, 12])
+def test_experiments_do_not_leak_into_the_run(tmp_path, run, done):
+    if done:
+        learner(tmp_path / "later", steps=done).run()
+    learn = learner(tmp_path / "later")
+    learn.fit_one_cycle(1, 0.1, wd=0.5)
+    learn.run()
+    assert_identical(tmp_path / "later", run)
+
+
+def test_reloading_the_best_weights_does_not_reach_the_last_checkpoint(tmp_path, run):
+    learn = learner(tmp_path / "saving", save_every=0, cbs=SaveModelCallback(min_delta=100))
+    learn.path = tmp_path
+    learn.run()
+    assert_identical(tmp_path / "saving", run)
+    assert learn.validate() == learner(tmp_path / "six", steps=6, ema_decay=0).run().scores
+
+
+def test_a_rate_lowered_by_a_callback_stays_lowered_through_a_restart(tmp_path):
+    def halve(cb):
+        cb.opt.set_hyper("lr", cb.opt.hypers[-1]["lr"] / 2)
+
+    for steps in (12, 18):
+        learner(tmp_path, steps=steps, cbs=Callback(after_epoch=halve)).run()
+    assert list(column(tmp_path, "lr").values()) == [0.02] * 6 + [0.01] * 6 + [0.005] * 6
+
+
+def test_callbacks_named_like_the_learners_attributes(tmp_path, run):
+    names = ("StepCallback", "StoppingCallback", "RunCallback", "ConfigCallback")
+    cbs = [type(name, (Callback,), {})() for name in names]
+    learner(tmp_path / "named", cbs=cbs).remove_cb(cbs[0]).run()
+    assert_identical(tmp_path / "named", run)
+
+
+def test_short_epochs_skip_no_batch(tmp_path, run):
+    def cut(cb):
+        if cb.training and cb.iter == 2:
+            raise CancelTrainException
+
+    learner(tmp_path / "short", cbs=Callback(before_batch=cut)).run()
+    assert losses(tmp_path / "short") == losses(run)
+
+
+def test_many_micro_batches_need_few_open_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        assert learner(tmp_path, steps=2, batch_size=256, micro_batch_size=1, workers=1).run().step == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_moved_run_resumes_from_its_own_config(tmp_path, run):
+    moved = run.rename(tmp_path / "moved")
+    assert rk.learner(SineFit, config=moved / "config.yaml", steps=25).run().recorder.lrs == [0.02]
+    assert not run.exists()
+
+
+def test_what_does_not_fit_says_what_to_use(tmp_path):
+    for attempt, advice in [
+        (lambda learn: learn.get_preds(), "learn.predict"),
+        (lambda learn: learn.freeze(), "requires_grad"),
+        (lambda learn: learn.add_cb(GradientAccumulation()), "micro_batch_size"),
+    ]:
+        with pytest.raises(rk.UserError, match=advice):
+            attempt(learner(tmp_path))
+
+
+def test_one_lambda_is_not_another(tmp_path):
+    learner(tmp_path, opt=lambda groups, lr: torch.optim.Adam(groups, lr)).run()
+    with pytest.raises(rk.UserError, match="Adam and is now .*RMSprop"):
+        learner(tmp_path, opt=lambda groups, lr: torch.optim.RMSprop(groups, lr))
 
 
 def test_swapped_parts_are_used_and_needed_to_resume(tmp_path):

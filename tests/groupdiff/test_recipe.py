@@ -288,6 +288,35 @@ def test_a_users_dataset_model_and_loss(tmp_path):
     assert rk.load(tmp_path / "a", model=Linear(1, 1, 1)).predict("light", 2).shape == (2, 8, 8, 1)
 
 
+def test_a_users_dataset_is_surveyed_like_a_folder(tmp_path):
+    class Photos(list):
+        def __getitem__(self, index):
+            if index == 5:
+                raise OSError("cannot identify image file")
+            return super().__getitem__(index)
+
+    photos = Photos([(Image.new("L", (8, 8)), 0)] + [(Image.new("RGB", (8, 8), "red"), 1)] * 31)
+    terms = {"loss": lambda output, *_: {"loss": output.flatten(1).mean(1), "one": torch.ones(len(output))}}
+    learn = rk.learner(
+        "groupdiff", dataset={"train": photos, "valid": photos}, out=tmp_path, steps=1, lr=0, device="cpu", **terms
+    ).run()
+    assert (learn.config.channels, learn.skipped.count, learn.scores["val/loss"]) == (3, 2, 1)
+    for items, expected in [
+        ([(np.full((1, 8, 8), 255.0), 0)], "scale floats"),
+        ([(photos[0][0], "cat")], "whole numbers"),
+    ]:
+        with pytest.raises(rk.UserError, match=expected):
+            rk.learner("groupdiff", dataset=items)
+
+
+def test_broken_validation_data_is_found_before_training(digits, tmp_path):
+    val = shutil.copytree(digits, tmp_path / "val")
+    for path in sorted(val.glob("*/*.png"))[::2]:
+        path.write_bytes(b"not a picture")
+    outcome = train(digits, tmp_path / "run", "--val-data", val)
+    assert outcome.status == 2 and "too many unreadable" in outcome.err and not (tmp_path / "run").exists()
+
+
 def test_awkward_images_train(shared, tmp_path):
     awkward = shared / "data" / "groupdiff" / "awkward"
     succeed(train(awkward, tmp_path, steps=2))

@@ -256,7 +256,7 @@ def test_two_processes_score_as_one(model, digits, encoder, tmp_path):
     two = spawn(
         *flags, "--save-samples", tmp_path / "two.npz", "--cache-dir", tmp_path / "cache", processes=2
     ).json()
-    assert two == pytest.approx(one, rel=1e-4)
+    assert two == one | {"fid": pytest.approx(one["fid"], rel=1e-4)}
     assert (
         np.abs(np.load(tmp_path / "one.npz")["arr_0"].astype(int) - np.load(tmp_path / "two.npz")["arr_0"]).max()
         <= 1
@@ -284,10 +284,10 @@ def test_inception_is_the_default_where_its_weights_are(model, digits, tmp_path,
     )
 
 
-def test_dinov2_stands_in_where_they_are_not(model, digits, encoder, monkeypatch):
+def test_dinov2_stands_in_where_they_are_not(model, digits, encoder, monkeypatch, caplog):
     monkeypatch.setattr(reference, "open_encoder", lambda name: open_encoder(str(encoder)))
     outcome = run("eval", model, "--data", digits, "--json")
-    assert outcome.json()["extractor"] == "facebook/dinov2-small" and "cannot be compared" in outcome.err
+    assert outcome.json()["extractor"] == "facebook/dinov2-small" and "cannot be compared" in caplog.text
     refused(run("eval", model, "--data", digits, "--extractor", "inception"), "weights-inception", "save it as")
 
 

@@ -52,19 +52,27 @@ class Checkpointing(RunCallback):
             score, sign = learn.scores.get(name, math.nan), -1 if direction == "max" else 1
             if name not in learn.scores | self.best and learn.step == learn.end:
                 log.warning("keep_best names %s, but the scores are %s", name, ", ".join(learn.scores))
-            if (
-                isinstance(score, float)
-                and math.isfinite(score)
-                and (name not in self.best or sign * score < sign * self.best[name]["value"])
-            ):
-                self.best[name], self.improved = {"value": score, "step": learn.step}, True
+            best = self.best.get(name, {})
+            if isinstance(score, float) and math.isfinite(score):
+                # A score measured another way, as on fewer batches, cannot be compared and starts afresh.
+                if best.get("measured") != self._measured(name) or sign * score < sign * best["value"]:
+                    self.best[name] = {"value": score, "step": learn.step, "measured": self._measured(name)}
+                    self.improved = True
+
+    def _measured(self, name: str) -> str:
+        summed = name.removeprefix("val/") in ("loss", *self.learn.validation.kinds)
+        return (
+            f"{self.learn.validation.counts.get('samples')} samples"
+            if summed
+            else self.learn.scores.get("val/protocol", "")
+        )
 
     def after_epoch(self) -> None:
         if self.improved or self._is_due():
             self.save()
 
-    def after_fit(self) -> None:
-        self.save()
+    def before_finish(self) -> None:
+        self.save()  # not in `after_fit`, where a user's callback may load other weights
 
     def save(self) -> None:
         """Save the present step, unless that has been done. All processes call this together."""

@@ -34,5 +34,11 @@ class Compilation(EngineCallback):
             )
 
     def before_batch(self) -> None:
-        if self.learn.config.compile:
+        learn = self.learn
+        if learn.config.compile and learn.config.compile_mode in ("reduce-overhead", "max-autotune"):
+            if learn.training and len(learn.xb) > 1 and learn.world.device.type == "cuda":
+                raise UserError(
+                    "CUDA graphs would overwrite the gradients of earlier micro-batches; "
+                    "use --compile-mode max-autotune-no-cudagraphs, or drop --micro-batch-size"
+                )
             torch.compiler.cudagraph_mark_step_begin()

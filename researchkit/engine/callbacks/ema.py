@@ -30,10 +30,12 @@ class EMA(EngineCallback):
         self.average, self.swapped = copy.deepcopy(self.learn.model).requires_grad_(False), False
 
     def before_fit(self) -> None:
-        model = self.learn.model
         if self.learn.step == 0:
-            self.average.load_state_dict(model.state_dict())  # weights may have been loaded since `after_create`
-        self.averaged, self.live = list(self.average.parameters()), list(model.parameters())
+            self.after_load()  # weights may have been changed since `after_create`
+        self.averaged, self.live = list(self.average.parameters()), list(self.learn.model.parameters())
+
+    def after_load(self) -> None:
+        self.average.load_state_dict(self.learn.model.state_dict())
 
     @torch.no_grad()
     def after_step(self) -> None:

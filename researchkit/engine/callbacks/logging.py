@@ -52,13 +52,11 @@ class Logging(RunCallback):
         self.samples_seen += learn.batch.counts.get("samples", 0)
         if not is_due(learn.step, learn.config.log_every, learn.end):
             return
-        shares = learn.terms | {"loss": learn.loss}
-        losses = learn.world.total({name: float(share) for name, share in shares.items()})
+        terms = learn.world.total({name: float(share) for name, share in learn.terms.items()})
+        record: dict[str, float | None] = {"step": learn.step, "loss": float(learn.loss)}
         seconds = time.perf_counter() - self.marked
-        record = {
-            "step": learn.step,
-            "loss": losses["loss"],
-            **losses,
+        record |= {name: value for name, value in terms.items() if name not in record}
+        record |= {
             "lr": learn.optimizer.param_groups[-1]["lr"],
             "grad_norm": None if learn.grad_norm is None else float(learn.grad_norm),
             "epoch": learn.step / len(learn.dls.train),

@@ -18,7 +18,7 @@ from ..world import autocast, compute_dtype
 class Precision(EngineCallback):
     """Autocast, loss scaling, TF32 and cuDNN autotuning."""
 
-    order = -35
+    order, unscaled = -35, False
 
     def after_create(self) -> None:
         self.learn.scaler = self._new_scaler()
@@ -41,10 +41,14 @@ class Precision(EngineCallback):
         self.learn.loss_grad = self.learn.scaler.scale(self.learn.loss_grad)
 
     def before_step(self) -> None:
-        self.learn.scaler.unscale_(self.learn.optimizer)
+        self.unscaled = self.learn.has_gradients()
+        if self.unscaled:
+            self.learn.scaler.unscale_(self.learn.optimizer)
 
-    def after_step(self) -> None:
-        self.learn.scaler.update()
+    def after_batch(self) -> None:  # not `after_step`, which a cancelled batch never reaches
+        if self.unscaled:
+            self.learn.scaler.update()
+        self.unscaled = False
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.learn.scaler.state_dict())
@@ -52,3 +56,4 @@ class Precision(EngineCallback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learn.scaler = self._new_scaler()  # the old one may have been interrupted in mid-step
         self.learn.scaler.load_state_dict(state)
+        self.unscaled = False

@@ -40,13 +40,9 @@ class Progress(EngineCallback):
             log.info("%s: %s parameters, %s, on %s", learn.recipe.name, f"{size:,}", data, where)
             if learn.step:
                 log.info("resuming from step %d", learn.step)
+        layout = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"  # fits 80 columns
         self.bar = tqdm(
-            total=total,
-            initial=first,
-            unit="step",
-            disable=not is_watched(),
-            leave=learn.running,
-            dynamic_ncols=True,
+            total=total, initial=first, bar_format=layout, disable=not is_watched(), leave=learn.running
         )
         learn.cleanup.callback(self.bar.close)
 
@@ -66,5 +62,6 @@ class Progress(EngineCallback):
         if learn.total_steps and (speed := record["samples_per_second"]):
             seconds = (learn.total_steps - learn.step) * record["samples_seen"] / learn.step / speed
             line += f", {timedelta(seconds=round(seconds))} left"
-        self.bar.set_postfix_str(describe_speed(record), refresh=False)
+        brief = f"loss {record['loss']:.3g}, {record['samples_per_second']:.1f} samples/s"
+        self.bar.set_postfix_str(f"{brief}, data {record['data_wait']:.0%}", refresh=False)
         log.log(logging.INFO if self.bar.disable else logging.DEBUG, "%s", line)

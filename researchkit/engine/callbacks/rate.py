@@ -16,9 +16,16 @@ class Rate(RunCallback):
     """Apply the configured schedule."""
 
     order, run_valid = -45, False
+    factor, last_rate = 1.0, 0.0
+
+    def _notice_changes(self) -> None:
+        rate = self.learn.optimizer.param_groups[-1]["lr"]
+        if self.last_rate:
+            self.factor *= rate / self.last_rate
+        self.last_rate = 0.0
 
     def before_fit(self) -> None:
-        config = self.learn.config
+        config, self.last_rate = self.learn.config, 0.0
         over = max([config.schedule_steps or 0, *(start + length for start, length, _ in config.cycles)])
         if 0 < over < self.learn.end and (rate := learning_rate(config, over)) < config.peak_lr / 20:
             start = max(over, self.learn.step)
@@ -27,4 +34,18 @@ class Rate(RunCallback):
             )
 
     def before_batch(self) -> None:
-        set_rate(self.learn.optimizer, learning_rate(self.learn.config, self.learn.step))
+        self._notice_changes()
+        set_rate(self.learn.optimizer, self.factor * learning_rate(self.learn.config, self.learn.step))
+
+    def after_step(self) -> None:
+        self.last_rate = self.learn.optimizer.param_groups[-1]["lr"]
+
+    def before_checkpoint(self) -> None:
+        self._notice_changes()
+        self.after_step()
+
+    def state_dict(self) -> dict[str, float]:
+        return {"factor": self.factor}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.factor = state["factor"]

@@ -46,8 +46,8 @@ class Recorder(EngineCallback):
         return self._smoothed
 
     def _fetch(self) -> None:
-        for share in torch.stack(self._waiting).tolist() if self._waiting else []:
-            self._mean = self.beta * self._mean + (1 - self.beta) * share * self.learn.world.size
+        for loss in torch.stack(self._waiting).tolist() if self._waiting else []:
+            self._mean = self.beta * self._mean + (1 - self.beta) * loss
             self._smoothed.append(self._mean / (1 - self.beta ** (len(self._smoothed) + 1)))
         self._waiting = []
 

@@ -28,8 +28,9 @@ class Skipped(EngineCallback):
             for path in new:
                 known[path] = batch.skipped[path]
                 log.warning("skipped %s: %s", path, known[path])
-            read = (batch.step + 1) * sum(len(rows.indices) for rows in batch.plan.values())
-            check_unreadable(known, read, len(learn.dl.dataset), learn.config.max_unreadable)
+            if learn.training:  # in validation, stopping would lose the checkpoint that is about to be saved
+                read = (batch.step + 1) * sum(len(rows.indices) for rows in batch.plan.values())
+                check_unreadable(known, read, len(learn.dl.dataset), learn.config.max_unreadable)
 
     @property
     def count(self) -> int:

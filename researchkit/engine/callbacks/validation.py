@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Validation']
 
-# %% ../../../nbs/engine/callbacks/08_validation.ipynb #a02b8a54
+# %% ../../../nbs/engine/callbacks/08_validation.ipynb #1c94b418
 from .base import EngineCallback
 from ..world import add_up
 
@@ -37,7 +37,8 @@ class Validation(EngineCallback):
         kinds = {name: kind for some in world.gather(self.kinds) for name, kind in some.items()}
         totals = world.total(self.totals)
         means = {name: totals[name] / self.counts[per] for name, (per, _) in kinds.items() if self.counts.get(per)}
-        return {"loss": sum(kinds[name][1] * mean for name, mean in means.items()), **means} if means else {}
+        loss = {"loss": sum(kinds[name][1] * mean for name, mean in means.items())}
+        return loss | means | loss if means else {}  # first in order, and safe from a term of that name
 
     def after_validate(self) -> None:
         if self.cancelled:
