@@ -1,22 +1,40 @@
 PYTHON ?= python3
 VENV ?= .venv
-export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath .tools)/bin
 
-.PHONY: demo test test-all test-gpu check-export lint notebooks pytest export bench
+.PHONY: demo test test-all test-gpu check-export lint notebooks pytest export bench quarto readme docs
 
 demo: $(VENV)/.installed
 	researchkit demo --out runs/demo
 
 test: check-export lint notebooks pytest
 
-test-all: test
-	pytest -m "slow and not gpu"
+test-all: test quarto
+	pytest -m "slow and not gpu" -rP
+	@before=$$(cat README.md) && nbdev_readme && test "$$before" = "$$(cat README.md)" || \
+	{ echo "README.md was stale and has been made anew"; exit 1; }
 
 test-gpu: $(VENV)/.installed-dev
 	pytest -m gpu
 
 bench: $(VENV)/.installed
 	python benchmarks/engine_overhead.py
+	python benchmarks/epoch_plan.py
+	python benchmarks/groupdiff_cache.py
+
+readme: $(VENV)/.installed-dev quarto
+	nbdev_readme
+
+docs: $(VENV)/.installed-dev quarto
+	nbdev_docs
+
+# Without a quarto on the PATH, nbdev would try to install one with sudo.
+quarto:
+	@command -v quarto >/dev/null || { \
+	command -v micromamba >/dev/null || { echo "install Quarto (quarto.org) or micromamba first"; exit 1; }; \
+	micromamba create -q -y -p "$(abspath .tools)/quarto" -c conda-forge quarto && mkdir -p .tools/bin && \
+	printf '#!/bin/sh\nexec micromamba run -p "%s" quarto "$$@"\n' "$(abspath .tools)/quarto" > .tools/bin/quarto && \
+	chmod +x .tools/bin/quarto; }
 
 export: $(VENV)/.installed-dev
 	ruff format -q .

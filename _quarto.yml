@@ -5,7 +5,6 @@ format:
   html:
     theme: cosmo
     toc: true
-    keep-md: true
   commonmark: default
 
 website:

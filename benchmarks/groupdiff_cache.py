@@ -65,9 +65,8 @@ def time_loading(cache: LatentCache, paths: list[str], rounds: int, cold: bool) 
 
     contenders: dict[str, Callable[[list[int], list[bool]], object]] = {
         "one .npy per image": lambda rows, _: np.stack([np.load(paths[row])[0] for row in rows]),
-        "draw_many, no noise": lambda rows, flips: cache.draw_many(rows, None, flips),
         "draw, no noise": lambda rows, flips: np.stack(list(map(cache.draw, rows, [None] * BATCH, flips))),
-        "draw_many, fresh noise": lambda rows, flips: cache.draw_many(rows, rngs(), flips),
+        "draw, fresh noise": lambda rows, flips: np.stack(list(map(cache.draw, rows, rngs(), flips))),
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     rng = keyed_rng(0, "batches")

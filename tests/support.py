@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from researchkit.cli.main import main
 
-PATIENCE = 300  # seconds; only a hang takes this long
+PATIENCE = 240  # seconds; only a hang takes this long
 
 
 class Outcome(NamedTuple):
@@ -121,3 +121,10 @@ def contents(path):
     path = Path(path)
     files = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
     return {str(file.relative_to(path)): file.read_bytes() for file in files}
+
+
+def train_small_groupdiff(data, out, *flags, steps=4):
+    """Train a GroupDiff that takes a moment and changes visibly in a few steps."""
+    small = ("--width", 24, "--depth", 1, "--batch-size", 12, "--sampling-steps", 3, "--device", "cpu")
+    lively = ("--warmup-steps", 0, "--lr", 0.01, "--log-every", 1, "--steps", steps)
+    return cli("groupdiff", "train", "--data", data, "--out", out, *small, *lively, *flags)

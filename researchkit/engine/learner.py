@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../nbs/engine/17_learner.ipynb #daf93766
+# %% ../../nbs/engine/17_learner.ipynb #3c5c3748
 import itertools
 import os
 import tempfile
@@ -18,7 +18,7 @@ import fastai.callback.schedule  # noqa: F401 (adds lr_find and fit_one_cycle to
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
 from fastai.data.core import DataLoaders
-from fastcore.basics import PrettyString
+from fastcore.basics import PrettyString, noop
 from torch import Tensor
 
 from ..core.errors import UserError
@@ -221,8 +221,10 @@ class RunLearner(StepLoop):
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 self.path = Path(scratch)
+                vars(self)["save"] = noop  # fastai's own backup would reload on one process, and hang the others
                 return super().lr_find(*args, **kwargs)
         finally:
+            vars(self).pop("save", None)
             self._restore(state, step, "memory")
             self._strayed, self.path = strayed, path
 

@@ -193,10 +193,10 @@ class GroupDiffConfig(Sampling, TrainConfig):
         if self.variant == "f" and batch % group:
             raise UserError(f"variant f groups every image, so --batch-size {batch} must be a multiple of {group}")
 
-# %% ../../nbs/groupdiff/00_config.ipynb #5639eeab
+# %% ../../nbs/groupdiff/00_config.ipynb #b1002bb0
 _Preset = dict[str, Any]
 _OPTIMIZER: _Preset = {"betas": (0.9, 0.95), "weight_decay": 0.01, "clip_norm": 3.0}
-_TINY: _Preset = {"steps": 4000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
+_TINY: _Preset = {"steps": 5000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
 _TINY |= {"save_every": 250, "sampling_steps": "20", "cfg": 2.0}
 _TINY_MAR: _Preset = {"arch": "mar", "group_size": 1, "depth": 2, "class_copies": 4, "dropout": 0.0, "rounds": 8}
 _PAPER: _Preset = {

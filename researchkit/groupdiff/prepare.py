@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Crops', 'LatentCache', 'latent_cache', 'FeatureCache', 'store_features', 'feature_cache']
 
-# %% ../../nbs/groupdiff/08b_prepare.ipynb #e37eab92
+# %% ../../nbs/groupdiff/08b_prepare.ipynb #cb749877
 import warnings
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -101,21 +101,6 @@ class LatentCache:
         latent *= posterior[1]
         latent += posterior[0]
         return latent
-
-    def draw_many(
-        self,
-        indices: Sequence[int],
-        rngs: Sequence[np.random.Generator] | None,  # one for each image
-        flips: Sequence[bool],
-    ) -> NDArray[np.float32]:
-        """The stacked results of `draw`. Means are read straight into the batch."""
-        batch = np.empty((len(indices), *self.shape), np.float32)
-        for place, (index, flip) in enumerate(zip(indices, flips, strict=True)):
-            if rngs is None or not self.stochastic:
-                self._read(index, flip, batch[place])
-            else:
-                batch[place] = self.draw(index, rngs[place], flip)
-        return batch
 
 # %% ../../nbs/groupdiff/08b_prepare.ipynb #7ea0d26b
 def latent_cache(

@@ -73,10 +73,6 @@ def test_latents_are_the_posteriors_of_both_flips(photos, tmp_path):
             np.testing.assert_allclose(cache.draw(index, None, flip), mean, atol=1e-6)
             drawn = cache.draw(np.int64(index), np.random.default_rng(index), flip)
             np.testing.assert_allclose(drawn, mean + std * noise, atol=1e-5, strict=True)
-    for seeds in (None, [1, 2]):
-        rngs = [seeds and [np.random.default_rng(seed) for seed in seeds] for _ in "ab"]
-        singly = [cache.draw(*row) for row in zip([9, 2], rngs[0] or [None] * 2, [True, False], strict=True)]
-        np.testing.assert_array_equal(cache.draw_many([9, 2], rngs[1], [True, False]), singly)
     with pytest.raises(Unreadable, match="cut short") as caught:
         cache.draw(5, None, False)
     assert caught.value.path == str(photos / "005.bmp")

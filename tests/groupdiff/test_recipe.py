@@ -9,34 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import assert_agree, assert_identical, cli, column, contents, losses, records, spawn, succeed
+from support import train_small_groupdiff as train
 from torch import nn
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
 from researchkit.groupdiff.config import PRESETS, GroupDiffConfig
-from researchkit.groupdiff.demo import judge, write_digits
+from researchkit.groupdiff.demo import judge
 from researchkit.groupdiff.descriptions import describe
 from researchkit.groupdiff.recipe import GroupDiff
 from researchkit.groupdiff.samplers import ByClass, EpochPlan
-
-SMALL = (
-    "--width",
-    24,
-    "--depth",
-    1,
-    "--batch-size",
-    12,
-    "--sampling-steps",
-    3,
-    "--log-every",
-    1,
-    "--device",
-    "cpu",
-)
-
-
-def train(data, out, *flags, steps=4):
-    return cli("groupdiff", "train", "--data", data, "--out", out, *SMALL, "--steps", steps, *flags)
 
 
 def pictures(folder):
@@ -44,14 +26,9 @@ def pictures(folder):
 
 
 @pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    return write_digits(tmp_path_factory.mktemp("digits"), 90, classes=3)
-
-
-@pytest.fixture(scope="module")
 def run(digits, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    succeed(train(digits, folder, "--warmup-steps", 0, "--lr", 0.02))
+    succeed(train(digits, folder))
     return folder
 
 
@@ -224,7 +201,7 @@ def test_litter_changes_nothing(digits, run, tmp_path):
     for litter in (".DS_Store", "0/._0000.png", "1/Thumbs.db", "__MACOSX/0/a.png", "2/.ipynb_checkpoints/a.png"):
         (data / litter).parent.mkdir(parents=True, exist_ok=True)
         (data / litter).write_bytes(b"litter")
-    succeed(train(data.parent, tmp_path / "run", "--warmup-steps", 0, "--lr", 0.02))
+    succeed(train(data.parent, tmp_path / "run"))
     assert_identical(tmp_path / "run", run)
 
 

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from support import assert_agree, assert_identical, cli, column, contents, losses, spawn, succeed
+from support import train_small_groupdiff as train
 from torch_fidelity import FeatureExtractorInceptionV3
 
 import researchkit as rk
@@ -22,29 +23,9 @@ from researchkit.groupdiff.demo import write_digits
 from researchkit.groupdiff.features import open_encoder
 from researchkit.groupdiff.model import GroupDiT
 
-SMALL = (
-    "--width",
-    24,
-    "--depth",
-    1,
-    "--batch-size",
-    12,
-    "--sampling-steps",
-    3,
-    "--log-every",
-    1,
-    "--device",
-    "cpu",
-)
-LIVELY = ("--warmup-steps", 0, "--lr", 0.01)
-
 
 def run(verb, *flags):
     return cli("groupdiff", verb, *flags)
-
-
-def train(data, out, *flags, steps=4):
-    return run("train", "--data", data, "--out", out, *SMALL, *LIVELY, "--steps", steps, *flags)
 
 
 def refused(outcome, *words):
@@ -67,11 +48,6 @@ def no_inception_download(monkeypatch, tmp_path):
 
     monkeypatch.setattr(urllib.request, "urlopen", offline)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-
-
-@pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    return write_digits(tmp_path_factory.mktemp("digits"), 90, classes=3)
 
 
 @pytest.fixture(scope="module")
