@@ -101,7 +101,7 @@ def train(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
 
     from researchkit.engine.learner import RunLearner  # fastai takes seconds to import, and only this verb needs it
 
-    learn = RunLearner(opened, restartable=False).run()
+    learn = RunLearner(opened).run()
     status = "already finished" if learn.already_finished else "finished"
     return {"status": status, "step": learn.step, "model": str(out / "model"), **learn.scores}
 

@@ -75,12 +75,15 @@ class StoredPieces:
 # %% ../../nbs/engine/08_checkpoints.ipynb #b172c5db
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Save tensors from any device; tied ones are stored twice."""
-    copies = {
-        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
-    }
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
     path.touch()
     mode = path.stat().st_mode
-    save_file(copies, path)
+    save_file(separate, path)
     path.chmod(mode)  # safetensors makes its files private, whatever the umask says
     sync(path)
 

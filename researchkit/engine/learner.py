@@ -71,7 +71,7 @@ class RunLearner(StepLoop):
 
     path: Path
 
-    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = (), restartable: bool = True) -> None:
+    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
         self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
         recipe.prepare()
         dls = _loaders(recipe)
@@ -96,7 +96,6 @@ class RunLearner(StepLoop):
             self.add_cb(callback)
         self("after_create")
         self._strayed = False  # whether the state in memory has left the run
-        self.restartable = restartable  # whether a copy of the initial state is worth its memory
         self._beginning: State | None = None
         if checkpoint:
             self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
@@ -127,7 +126,8 @@ class RunLearner(StepLoop):
 
     def _stray(self) -> None:
         """Note that the state in memory is about to leave the last checkpoint, or the run's beginning."""
-        if self.restartable and self.step == 0 and not self._strayed:
+        small = sum(parameter.nbytes for parameter in self.wrapper.parameters()) < 2**29  # else not worth a copy
+        if small and self.step == 0 and not self._strayed:
             self._beginning = copy_state(self.state())
         self._strayed = True
 

@@ -153,7 +153,7 @@ def claim_groups(
 ) -> NDArray[np.int64]:
     """At most `count` disjoint groups as rows, each starting with its anchor."""
     total, k = neighbours.shape
-    anchors = rng.permutation(total)[: min(3 * count // 2, total // size)]
+    anchors = rng.choice(total, min(3 * count // 2, total // size), replace=False)
     if size == 1:
         return anchors[:count, None]
     free = bytearray(b"\1") * total + b"\0"  # -1 finds the last entry, which is never free

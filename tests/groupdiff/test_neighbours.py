@@ -121,10 +121,10 @@ def test_bad_settings_and_a_missing_faiss(tmp_path, monkeypatch):
 
 
 def plain_loop(neighbours, rng, count, size, random_members):
-    order = rng.permutation(len(neighbours)).tolist()
-    split = min(int(1.5 * count), len(order) // size)
-    free, groups = set(order[split:]), []
-    for anchor in order[:split]:
+    total = len(neighbours)
+    anchors = rng.choice(total, min(int(1.5 * count), total // size), replace=False).tolist()
+    free, groups = set(range(total)) - set(anchors), []
+    for anchor in anchors:
         candidates = rng.permutation(neighbours[anchor]) if random_members else neighbours[anchor]
         members = [other for other in dict.fromkeys(candidates.tolist()) if other in free][: size - 1]
         if len(members) == size - 1:
