@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--steps", type=int, default=4, help="in each round")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--width", type=int, default=120, help="sets the length of a step")
+    parser.add_argument("--width", type=int, default=96, help="sets the length of a step")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
