@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = ['series', 'smooth', 'plot_losses', 'loss_picture']
 
-# %% ../../nbs/show/01_curves.ipynb #ce22b292
+# %% ../../nbs/show/01_curves.ipynb #324df8e7
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # %% ../../nbs/show/01_curves.ipynb #bef99584
 def series(records: Sequence[Mapping[str, Any]], key: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -31,7 +29,7 @@ def smooth(values: NDArray[np.float64], radius: int) -> NDArray[np.float64]:
     return np.array([values[place - reach : place + reach + 1].mean() for place, reach in enumerate(reaches)])
 
 # %% ../../nbs/show/01_curves.ipynb #7682e6c8
-def plot_losses(records: Sequence[Mapping[str, Any]], ax: "Axes | None" = None) -> "Axes":
+def plot_losses(records: Sequence[Mapping[str, Any]], ax: Axes | None = None) -> Axes:
     """Draw `loss` and `val/loss` against `step`, on a new pyplot figure unless `ax` is given."""
     if ax is None:
         import matplotlib.pyplot as plt

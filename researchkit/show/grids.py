@@ -5,20 +5,17 @@
 # %% auto #0
 __all__ = ['tile', 'short_text', 'show_images', 'labelled_rows', 'show_picture']
 
-# %% ../../nbs/show/00_grids.ipynb #30deafd8
+# %% ../../nbs/show/00_grids.ipynb #f1526f6b
 import math
 import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # %% ../../nbs/show/00_grids.ipynb #13181d8c
 def tile(
@@ -52,7 +49,7 @@ def show_images(
     titles: Sequence[str] | None = None,  # one for each image
     columns: int = 8,  # at most
     title: str | None = None,
-) -> "Figure":
+) -> Figure:
     """A pyplot figure of the images."""
     import matplotlib.pyplot as plt
 
@@ -108,7 +105,7 @@ def labelled_rows(
     return np.array(picture)
 
 # %% ../../nbs/show/00_grids.ipynb #7e8aafd3
-def show_picture(picture: NDArray[np.uint8], title: str | None = None) -> "Figure":
+def show_picture(picture: NDArray[np.uint8], title: str | None = None) -> Figure:
     """A pyplot figure of one [H, W, C] picture, pixel for pixel where it is large enough."""
     import matplotlib.pyplot as plt
 
