@@ -221,10 +221,10 @@ class RunLearner(StepLoop):
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 self.path = Path(scratch)
-                vars(self)["save"] = noop  # fastai's own backup would reload on one process, and hang the others
+                self.__dict__["save"] = noop  # fastai's own backup would reload on one process, and hang the others
                 return super().lr_find(*args, **kwargs)
         finally:
-            vars(self).pop("save", None)
+            self.__dict__.pop("save", None)
             self._restore(state, step, "memory")
             self._strayed, self.path = strayed, path
 

@@ -80,7 +80,7 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
         "Variety, relative to real digits": f"{spread:.2f}",
     }
     text = (
-        "A small diffusion transformer, trained on 1,797 handwritten digits (Alpaydin and Kaynak, UCI). "
+        "A small diffusion transformer, trained on scikit-learn's handwritten digits (Alpaydin and Kaynak, UCI). "
         "Samples are denoised four at a time, and attend to one another in the unconditional branch of guidance."
     )
     return Section("GroupDiff on handwritten digits", text, pictures, facts)

@@ -326,5 +326,6 @@ def test_tiny_learns_fashion_mnist(unpacked, tmp_path):
     real, drawn = ([pictures(root / name) for name in classes] for root in (data / "train", tmp_path))
     real_labels, labels = (np.repeat(range(len(classes)), [len(one) for one in both]) for both in (real, drawn))
     agreement, spread = judge(np.concatenate(real), real_labels, np.concatenate(drawn), labels)
-    print(f"agreement {agreement:.3f}, spread {spread:.3f}")
+    seconds = max(column(tmp_path / "run", "elapsed").values())
+    print(f"trained for {seconds:.0f} s; agreement {agreement:.3f}, spread {spread:.3f}")
     assert agreement >= 0.75 and 0.7 <= spread <= 1.3
