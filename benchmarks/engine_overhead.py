@@ -79,7 +79,7 @@ class TakeTurns(Callback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--steps", type=int, default=4, help="in each round")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--width", type=int, default=96, help="sets the length of a step")
