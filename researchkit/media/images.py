@@ -159,12 +159,13 @@ def _reason(error: Exception) -> str:
 def read_image(
     path: str | Path,
     at_least: int | None = None,  # the size that will be cropped from it, if a smaller decoding will do
+    data: bytes | None = None,  # the file's bytes, as from a shard; `path` then only names it in messages
 ) -> Image.Image:
     """An upright, opaque image in mode "L" (grey files) or "RGB"; the first frame of an animation."""
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():
+        with open(path, "rb") if data is None else io.BytesIO(data) as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")
-            if os.fstat(file.fileno()).st_size:
+            if os.fstat(file.fileno()).st_size if data is None else data:
                 return _decode(file, at_least)
     except Exception as error:  # decoders raise many types, and one bad file must not end a run
         raise Unreadable(path, _reason(error)) from error

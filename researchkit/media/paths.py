@@ -38,9 +38,13 @@ def _matches(pattern: Path) -> list[Path]:
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
 
 # %% ../../nbs/media/01_paths.ipynb #7ff3e8a9
-def expand_paths(patterns: Sequence[str | Path]) -> list[Path]:
+def expand_paths(
+    patterns: Sequence[str | Path],
+    shards: bool = False,  # whether plain .tar files are data
+) -> list[Path]:
     """The existing files and folders that `patterns` name: each once, in the order given, matches sorted."""
     paths: list[Path] = []
+    archives = tuple(suffix for suffix in _ARCHIVES if not (shards and suffix == ".tar"))
     for pattern in [patterns] if isinstance(patterns, str | Path) else patterns:
         if pattern == "":  # usually an unset shell variable, and `Path` would read it as "."
             raise UserError("a data path is empty; give a folder, a file or a pattern")
@@ -48,7 +52,7 @@ def expand_paths(patterns: Sequence[str | Path]) -> list[Path]:
         if not found:
             problem = "matches nothing" if "*" in str(pattern) else "does not exist"
             raise UserError(f"{pattern} {problem}; check the path")
-        if all(path.name.lower().endswith(_ARCHIVES) and path.is_file() for path in found):
+        if all(path.name.lower().endswith(archives) and path.is_file() for path in found):
             raise UserError(f"{found[0]} is an archive; unpack it and give the folder instead")
         paths += found
     return list(dict.fromkeys(paths))
