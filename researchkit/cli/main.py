@@ -51,6 +51,12 @@ def _readable(value: Any) -> str:
         return "\n  ".join([str(len(lines)), *lines])
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
+# %% ../../nbs/cli/02_main.ipynb #c52f949f
+def _predicts_in_parallel(name: str) -> bool:
+    from researchkit.engine.recipe import find_recipe
+
+    return find_recipe(name).predicts_in_parallel
+
 # %% ../../nbs/cli/02_main.ipynb #4f417f30
 def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, Any]:
     name, verb = arguments[0], arguments[1] if len(arguments) > 1 else ""
@@ -60,9 +66,10 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
         raise unknown_name("recipe", name, [*recipes, "demo"])
     if name != "demo" and verb not in VERBS:
         raise unknown_name("verb", verb, VERBS)
-    if verb not in _PARALLEL and os.environ.get("RANK", "0") != "0":
+    parallel = verb in _PARALLEL or (verb == "predict" and name != "demo" and _predicts_in_parallel(name))
+    if not parallel and os.environ.get("RANK", "0") != "0":
         return {}  # one process is enough for the other verbs
-    if verb not in _PARALLEL:
+    if not parallel:
         os.environ.pop("WORLD_SIZE", None)
 
     from researchkit.cli import verbs

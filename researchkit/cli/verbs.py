@@ -6,7 +6,7 @@
 __all__ = ['Facts', 'General', 'File', 'Model', 'Output', 'Hardware', 'train', 'inspect', 'prepare', 'evaluate', 'predict',
            'export', 'Original', 'import_original', 'Demo', 'demo']
 
-# %% ../../nbs/cli/01_verbs.ipynb #ea4523ed
+# %% ../../nbs/cli/01_verbs.ipynb #ef1612a7
 import hashlib
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from ..core.config import resolve_config
 from ..core.errors import UserError
 from ..engine.models import StoredModel, load, open_model
 from ..engine.opening import open_recipe, refuse_inside_data
-from ..engine.recipe import Parts, RecipeClass, find_recipe
+from ..engine.recipe import Extras, Parts, RecipeClass, find_recipe
 from ..engine.world import autocast, join_world, pick_device
 from ..media.images import IMAGE_SUFFIXES, write_image
 from ..show.report import write_report
@@ -169,7 +169,7 @@ def export(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     stored = open_model(*choice)
     if stored.recipe != recipe.name:
         raise UserError(f"{choice[0]} holds a {stored.recipe} model; use 'researchkit {stored.recipe} export'")
-    stored.write(out)
+    stored.write(out, None if stored.own_network else recipe.export_extras(stored.description))
     return {"model": str(out), "step": stored.step, "weights": stored.weights}
 
 # %% ../../nbs/cli/01_verbs.ipynb #0a52da7a
@@ -189,7 +189,9 @@ def import_original(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     )
     file, out = _required(original, "file", "FILE, the checkpoint,"), _required(output, "out", "--out FOLDER")
     found = recipe.import_model(file, options.updated(chosen))
-    StoredModel(recipe.name, found.description, found.tensors, 0, found.weights).write(out)
+    extras = recipe.export_extras(found.description)
+    stored = StoredModel(recipe.name, found.description, found.tensors, 0, found.weights)
+    stored.write(out, Extras(extras.config, {**extras.files, **found.files}))
     return {"model": str(out), "weights": found.weights, "notes": found.notes}
 
 # %% ../../nbs/cli/01_verbs.ipynb #f0258b66

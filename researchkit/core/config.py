@@ -69,6 +69,8 @@ def _convert(name: str, hint: Any, value: Any, source: str) -> Any:
 def _anchor(value: Any, folder: Path) -> Any:
     if isinstance(value, tuple):
         return tuple(_anchor(item, folder) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **{name: _anchor(item, folder) for name, item in vars(value).items()})
     return Path(os.path.abspath(folder / os.path.expanduser(value))) if isinstance(value, Path) else value
 
 # %% ../../nbs/core/04_config.ipynb #29bff425

@@ -256,9 +256,10 @@ class RunLearner(StepLoop):
 
     def summary(self) -> str:
         """The model's layers, the optimiser and the callbacks."""
-        micro_batch = self.dls.train.one_batch().micro_batches[0]
+        batch = self.dls.train.one_batch()
         with self._evaluating(), torch.compiler.set_stance("force_eager"):
-            layers = summarize(self.model, lambda: self.wrapper(micro_batch))
+            self.wrapper.begin_step(batch)
+            layers = summarize(self.model, lambda: self.wrapper(batch.micro_batches[0]))
         callbacks = ", ".join(repr(callback) for callback in self.cbs.sorted("order"))
         return PrettyString(f"{layers}\nOptimizer: {type(self.optimizer).__name__}\nCallbacks: {callbacks}")  # type: ignore[no-any-return]
 

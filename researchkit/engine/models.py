@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'StoredModel', 'stored_step', 'model_in', 'open_model', 'load']
 
-# %% ../../nbs/engine/12_models.ipynb #c0ec295a
+# %% ../../nbs/engine/12_models.ipynb #05ddaf36
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError, unknown_name
 from ..core.files import atomic_folder, read_record, write_record
 from .checkpoints import Checkpoint, list_checkpoints, write_tensors
-from .recipe import RecipeClass, find_recipe
+from .recipe import Extras, RecipeClass, find_recipe
 from .state import load_weights, section
 from .world import pick_device
 
@@ -54,10 +54,12 @@ class StoredModel:
         load_weights(model, self.tensors, source)
         return model.eval()
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, extras: Extras | None = None) -> None:
         """Write a model folder atomically, replacing only an earlier one."""
+        extras = extras or Extras()
+        written = {"config.json", "model.safetensors", *extras.files}
         held = {entry.name for entry in folder.iterdir() if entry.name[0] != "."} if folder.is_dir() else set()
-        if folder.is_file() or held - {"config.json", "model.safetensors"} or (held and not _is_ours(folder)):
+        if folder.is_file() or held - written or (held and not _is_ours(folder)):
             raise UserError(f"{folder} holds other files, which would be lost; choose a new or empty folder")
         record = {
             "recipe": self.recipe,
@@ -69,8 +71,13 @@ class StoredModel:
             with atomic_folder(folder.resolve()) as partial:
                 write_tensors(partial / "model.safetensors", self.tensors)
                 write_record(
-                    partial / "config.json", "model", FORMAT_VERSION, {**record, "model": self.description}
+                    partial / "config.json",
+                    "model",
+                    FORMAT_VERSION,
+                    {**extras.config, **record, "model": self.description},
                 )
+                for name, write in extras.files.items():
+                    write(partial / name)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot write {folder}: {error}") from error
 

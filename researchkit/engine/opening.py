@@ -49,10 +49,12 @@ def open_recipe(
     """A recipe with its config resolved and checked, its processes met and its data opened."""
     kind = find_recipe(recipe)
     config = resolve_config(kind.config_class, kind.presets, file, settings)
+    suited = kind.settings_for_data(config)
     if config.init_from:
-        inherited = kind.settings_of(_starting_description(kind, config, config.init_from))
+        suited |= kind.settings_of(_starting_description(kind, config, config.init_from))
+    if suited:
         config = resolve_config(
-            kind.config_class, {config.preset: {**kind.presets[config.preset], **inherited}}, file, settings
+            kind.config_class, {config.preset: {**kind.presets[config.preset], **suited}}, file, settings
         )
     config.check()
     for written in filter(None, (config.out, config.cache_dir)):

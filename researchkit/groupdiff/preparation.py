@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LatentSource', 'ByNeighbours', 'Prepared', 'prepare_data']
 
-# %% ../../nbs/groupdiff/09a_preparation.ipynb #795f1beb
+# %% ../../nbs/groupdiff/09a_preparation.ipynb #e2131ae4
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from ..core.errors import UserError
 from ..engine.world import World
 from .data import Data
-from .features import open_encoder
 from .neighbours import claim_groups, neighbour_table
 from .original_cache import OriginalCache
 from .prepare import LatentCache, feature_cache, latent_cache
 from .samplers import ByClass, Grouping, Indices
 from .sources import Clean, Source
 from .tokenizers import as_sequence, open_tokenizer
+from ..layers.image_features import open_encoder
 from ..media.file_lists import FileList
 
 # %% ../../nbs/groupdiff/09a_preparation.ipynb #95795dc5

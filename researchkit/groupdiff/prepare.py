@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Crops', 'LatentCache', 'latent_cache', 'FeatureCache', 'store_features', 'feature_cache']
 
-# %% ../../nbs/groupdiff/08b_prepare.ipynb #cb749877
+# %% ../../nbs/groupdiff/08b_prepare.ipynb #129cc00a
 import warnings
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +21,8 @@ from torch import Tensor
 
 from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
-from .features import FeatureEncoder
 from .tokenizers import Tokenizer
+from ..layers.image_features import FeatureEncoder
 from ..media.contents import content_digest
 from ..media.file_lists import FileList
 from ..media.images import center_crop, read_image, to_array

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Features', 'Extractor', 'gaussian_of', 'Reference']
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #f70dc225
+# %% ../../nbs/groupdiff/13b_reference.ipynb #46726633
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,11 @@ from ..core.errors import UserError
 from ..engine.logs import log
 from ..engine.world import World
 from .decoder import Images
-from .features import ENCODERS, open_encoder
 from .inception import Inception, WeightsUnavailable, fetch_inception_weights
 from .metrics import Statistics, read_statistics
 from .prepare import Crops
 from ..layers.frechet import Moments
+from ..layers.image_features import ENCODERS, open_encoder
 from ..layers.pretrained import fingerprint_of
 from ..media.contents import content_digest
 from ..media.file_lists import FileList

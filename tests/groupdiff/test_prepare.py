@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.groupdiff.features import FeatureEncoder
 from researchkit.groupdiff.prepare import feature_cache, latent_cache
 from researchkit.groupdiff.tokenizers import Tokenizer, as_sequence, open_tokenizer
+from researchkit.layers.image_features import FeatureEncoder
 from researchkit.media.folders import scan_class_folders
 from researchkit.media.images import center_crop, read_image, to_array
 

@@ -20,8 +20,8 @@ from torch_fidelity import FeatureExtractorInceptionV3
 import researchkit as rk
 from researchkit.groupdiff import reference
 from researchkit.groupdiff.demo import write_digits
-from researchkit.groupdiff.features import open_encoder
 from researchkit.groupdiff.model import GroupDiT
+from researchkit.layers.image_features import open_encoder
 
 
 def run(verb, *flags):

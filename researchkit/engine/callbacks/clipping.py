@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Clipping']
 
-# %% ../../../nbs/engine/callbacks/04_clipping.ipynb #63bb2d94
+# %% ../../../nbs/engine/callbacks/04_clipping.ipynb #a17357c2
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import get_total_norm
 
 from .base import EngineCallback, is_due
+from ..optimizers import gradient_values
 
 # %% ../../../nbs/engine/callbacks/04_clipping.ipynb #182cdffb
 class Clipping(EngineCallback):
@@ -31,7 +32,7 @@ class Clipping(EngineCallback):
         ]
 
     def _norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        gradients = gradient_values(parameters)
         return get_total_norm(gradients) if gradients else torch.zeros((), device=self.learn.world.device)
 
     def before_step(self) -> None:
@@ -43,7 +44,7 @@ class Clipping(EngineCallback):
             norm = self._norm(copied)
             if sharded:
                 norm = (norm.square() + learn.world.sum_(self._norm(sharded).square())).sqrt()
-            if limit:
-                clip_grads_with_norm_(copied + sharded, limit, norm)
+            if limit and (gradients := gradient_values(copied + sharded)):
+                torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
             norms.append(norm)
         learn.grad_norm = norms[0] if len(norms) == 1 else torch.stack(norms).norm()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Distributed']
 
-# %% ../../../nbs/engine/callbacks/01_distributed.ipynb #0c7291e4
+# %% ../../../nbs/engine/callbacks/01_distributed.ipynb #5642735d
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .base import EngineCallback
+from ..optimizers import gradient_values
 
 # %% ../../../nbs/engine/callbacks/01_distributed.ipynb #8c16cbeb
 class Distributed(EngineCallback):
@@ -25,6 +26,8 @@ class Distributed(EngineCallback):
         shards = learn.wrapper.shards()
         self.sharded = [parameter for name, parameter in learn.wrapper.named_parameters() if name in shards]
         self.copied = [parameter for name, parameter in learn.wrapper.named_parameters() if name not in shards]
+        if not any(parameter.requires_grad for parameter in self.copied):
+            return  # only shards train, and DDP refuses to wrap what has nothing to exchange
         # Buffers are mostly constants, and running statistics matter only in validation.
         ignored = [*shards, *(name for name, _ in learn.wrapper.named_buffers())]
         ignored += [f".{name}" for name in ignored]  # how DDP, in places, spells those of the root module
@@ -35,17 +38,20 @@ class Distributed(EngineCallback):
         learn.cleanup.callback(setattr, learn, "parallel", learn.wrapper)
 
     def around_micro_batch(self, last: bool) -> AbstractContextManager[None]:
-        return self.learn.parallel.no_sync() if self.learn.training and not last else nullcontext()
+        waits = self.learn.training and not last and self.learn.parallel is not self.learn.wrapper
+        return self.learn.parallel.no_sync() if waits else nullcontext()
 
     def before_backward(self) -> None:
         self.learn.loss_grad = self.learn.loss_grad * self.learn.world.size
 
     def before_step(self) -> None:
         world = self.learn.world
-        gradients = [parameter.grad.div_(world.size) for parameter in self.sharded if parameter.grad is not None]
+        gradients = [gradient.div_(world.size) for gradient in gradient_values(self.sharded)]
         if self.sharded and self.learn.scaler.is_enabled():
             zero_or_nan = sum((g.sum() * 0 for g in gradients), torch.zeros((), device=world.device))
-            next(p.grad for p in self.copied if p.grad is not None).add_(world.sum_(zero_or_nan))
+            world.sum_(zero_or_nan)
+            for gradient in gradient_values(self.copied)[:1] or gradients:
+                gradient.add_(zero_or_nan)
 
     def before_validate(self) -> None:
         wrapper = self.learn.wrapper

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.features import open_encoder
+from researchkit.layers.image_features import open_encoder
 
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = SMALL | {"image_size": 28, "patch_size": 7}
