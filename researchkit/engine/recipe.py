@@ -72,7 +72,7 @@ class Parts:
         return {kind: _name_of(part) for kind, part in self.given().items()}
 
 # %% ../../nbs/engine/10_recipe.ipynb #b4faa7ed
-Picture = NDArray[np.uint8]  # [height, width, 1 or 3]
+Picture = NDArray[np.uint8]  # [height, width, 1 or 3]; a preview may also be a clip, with frames first
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Recipe(ABC, Generic[_C]):
         return {}
 
     def preview(self, model: nn.Module) -> dict[str, Picture]:
-        """Pictures of what the model does, by name. Only the main process calls this."""
+        """Pictures or clips of what the model does, by name. Only the main process calls this."""
         return {}
 
     def show_batch(self, batch: Batch, max_n: int) -> None:

@@ -151,10 +151,8 @@ def _starts(entries: list[PacketEntry], order: list[int]) -> NDArray[np.int64]:
 
 # %% ../../nbs/media/05a_video_index.ipynb #3dd3e703
 def _is_mirrored(frame: av.VideoFrame) -> bool:
-    for data in frame.side_data:
-        if data.type.name == "DISPLAYMATRIX":
-            return bool(np.linalg.det(np.frombuffer(bytes(data), np.int32).reshape(3, 3)[:2, :2]) < 0)
-    return False
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
 
 # %% ../../nbs/media/05a_video_index.ipynb #dec8a3f8
 @dataclass(frozen=True, eq=False)

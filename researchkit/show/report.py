@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Section', 'write_report']
 
-# %% ../../nbs/show/02_report.ipynb #0fbd72c3
+# %% ../../nbs/show/02_report.ipynb #a8061146
 import base64
 import io
 import re
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.files import atomic_file
+from .grids import CLIP_FPS
 
 # %% ../../nbs/show/02_report.ipynb #d2c24d59
 @dataclass
@@ -27,13 +28,14 @@ class Section:
 
     title: str
     text: str = ""  # a blank line starts a new paragraph
-    pictures: list[tuple[str, NDArray[np.uint8]]] = field(default_factory=list)  # (caption, [H, W, 1 or 3])
+    pictures: list[tuple[str, NDArray[np.uint8]]] = field(default_factory=list)  # (caption, picture or clip)
     facts: dict[str, str] = field(default_factory=dict)
 
 # %% ../../nbs/show/02_report.ipynb #f06162e2
 def _figure(caption: str, pixels: NDArray[np.uint8]) -> str:
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    image.save(png := io.BytesIO(), "PNG")
+    frames = pixels if pixels.ndim == 4 else pixels[None]
+    image, *rest = (Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame) for frame in frames)
+    image.save(png := io.BytesIO(), "PNG", save_all=bool(rest), append_images=rest, duration=1000 / CLIP_FPS)
     factor = max(320 // max(image.size), 1)
     style = ' class="enlarged"' if factor > 1 else ""
     return (

@@ -155,9 +155,8 @@ def test_colours(matrix, tag, levels, name, pix_fmt):
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 @pytest.mark.parametrize("mirror", [False, True])
 def test_turned_and_mirrored(degrees, mirror):
-    data = encoded(
-        "mp4", "libx264", clip=drifting(2), prepare=lambda s: s.set_display_rotation(degrees, hflip=mirror)
-    )
+    grey = drifting(2)[..., 2:].repeat(3, axis=3)  # colour, at half resolution, is scaled differently by Pillow
+    data = encoded("mp4", "libx264", clip=grey, prepare=lambda s: s.set_display_rotation(degrees, hflip=mirror))
     truth = np.rot90(plainly(data), degrees // 90, axes=(1, 2))[:, :, :: -1 if mirror else 1]
     video = Video(data)
     np.testing.assert_array_equal(video.frames([0, 1]), truth)

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['Tracker', 'TensorBoard', 'Wandb']
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #409a5926
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #1b6377ab
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .base import RunCallback
+from .files import preview_path
 from ..logs import log
 from ..provenance import redact
 from ..recipe import Picture
 
 # %% ../../../nbs/engine/callbacks/13_trackers.ipynb #26b8a5f8
 class Tracker(RunCallback):
-    """A dashboard whose failure is only a warning. Subclasses define `open`, `scalars`, `image` and `close`."""
+    """A dashboard that may fail harmlessly. Subclasses define `open`, `scalars`, `image`, `clip`, `close`."""
 
     order = 70
 
@@ -40,7 +42,10 @@ class Tracker(RunCallback):
         self._attempt(self.scalars, {name: value for name, value in record.items() if value is not None})
 
     def after_picture(self, name: str, picture: Picture) -> None:
-        self._attempt(self.image, name, picture)
+        if picture.ndim == 3:
+            self._attempt(self.image, name, picture)
+        elif (gif := preview_path(self.learn.folder.media, name, self.learn.step, picture)).exists():
+            self._attempt(self.clip, name, gif)
 
 # %% ../../../nbs/engine/callbacks/13_trackers.ipynb #7f95bf7a
 class TensorBoard(Tracker):
@@ -60,6 +65,12 @@ class TensorBoard(Tracker):
 
     def image(self, name: str, picture: Picture) -> None:
         self.writer.add_image(name, picture, self.learn.step, dataformats="HWC")
+
+    def clip(self, name: str, gif: Path) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        value = Summary.Value(tag=name, image=Summary.Image(encoded_image_string=gif.read_bytes()))
+        self.writer._get_file_writer().add_summary(Summary(value=[value]), self.learn.step)
 
     def before_checkpoint(self) -> None:
         self._attempt(lambda: self.writer.flush())
@@ -100,6 +111,11 @@ class Wandb(Tracker):
         self.client.log(
             {"step": self.learn.step, name: wandb.Image(picture.repeat(3 // picture.shape[-1], axis=-1))}
         )
+
+    def clip(self, name: str, gif: Path) -> None:
+        import wandb
+
+        self.client.log({"step": self.learn.step, name: wandb.Video(str(gif), format="gif")})
 
     def close(self) -> None:
         self.client.finish(exit_code=int(sys.exception() is not None))
