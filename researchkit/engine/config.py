@@ -69,6 +69,7 @@ class TrainConfig(Settings):
     warmup_steps: Count | None = 0  # steps of linear warm-up
     warmup_ratio: Share | None = None  # the warm-up as a share of the schedule
     warmup_lr: Amount = 0.0  # the rate that the warm-up starts from
+    warmup_ahead: bool = True  # start one step into the warm-up; otherwise the first update uses warmup_lr itself
     min_lr: Amount = 0.0  # the rate that a decay ends at
     decay_power: Amount = 2.0  # polynomial: the exponent
     decay_every: Positive = 1000  # step: steps between drops; restarts: the first cycle's length

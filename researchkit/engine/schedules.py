@@ -46,7 +46,7 @@ def learning_rate(config: TrainConfig, step: int) -> float:
             return _cosine(cycle_peak, floor, (step - start) / length)
     warmup = config.warmup_steps or int((config.warmup_ratio or 0) * total)
     if step < warmup:
-        return _line(config.warmup_lr, peak, (step + 1) / warmup)
+        return _line(config.warmup_lr, peak, (step + config.warmup_ahead) / warmup)
     since, length = step - warmup, max(total - warmup, 1)
     match config.schedule:
         case "constant":

@@ -51,6 +51,10 @@ class Wrapper(nn.Module):
         """The micro-batch's sums, by name."""
         raise NotImplementedError
 
+    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+        """More metrics to log, computed from the terms' means over a whole step or validation."""
+        return {}
+
     def shards(self) -> dict[str, Shard]:
         """The parameters and buffers, outside `model`, of which this process holds only some rows."""
         return {}

@@ -55,7 +55,9 @@ class Logging(RunCallback):
         terms = learn.world.total({name: float(share) for name, share in learn.terms.items()})
         record: dict[str, float | None] = {"step": learn.step, "loss": float(learn.loss)}
         seconds = time.perf_counter() - self.marked
-        record |= {name: value for name, value in terms.items() if name not in record}
+        record |= {
+            name: value for name, value in (terms | learn.wrapper.derive(terms)).items() if name not in record
+        }
         record |= {
             "lr": learn.optimizer.param_groups[-1]["lr"],
             "grad_norm": None if learn.grad_norm is None else float(learn.grad_norm),

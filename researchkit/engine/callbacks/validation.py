@@ -38,6 +38,7 @@ class Validation(EngineCallback):
         totals = world.total(self.totals)
         means = {name: totals[name] / self.counts[per] for name, (per, _) in kinds.items() if self.counts.get(per)}
         loss = {"loss": sum(kinds[name][1] * mean for name, mean in means.items())}
+        means |= self.learn.wrapper.derive(means) if means else {}
         return loss | means | loss if means else {}  # first in order, and safe from a term of that name
 
     def after_validate(self) -> None:
