@@ -52,7 +52,7 @@ def camera_motion(
 # %% ../../nbs/encoder/04_saliency.ipynb #d911a99b
 def scaled(magnitudes: Floats, floor: float) -> Floats:
     """Magnitudes as shares of their 95th percentile, at most 1."""
-    return np.minimum(magnitudes / max(float(np.percentile(magnitudes, 95)), floor), 1)
+    return np.asarray(np.minimum(magnitudes / max(float(np.percentile(magnitudes, 95)), floor), 1))
 
 # %% ../../nbs/encoder/04_saliency.ipynb #ffe83961
 Fusion = Literal["weighted", "max", "sum", "geomean"]
@@ -75,7 +75,7 @@ def with_centre_prior(saliency: Floats, strength: float) -> Floats:
         np.exp(-0.5 * np.square((np.arange(n, dtype=np.float32) - (n - 1) / 2) / (0.35 * min(saliency.shape))))
         for n in saliency.shape
     )
-    return np.minimum(saliency * (1 + strength * np.outer(rows, columns)), 1)
+    return np.asarray(np.minimum(saliency * (1 + strength * np.outer(rows, columns)), 1))
 
 # %% ../../nbs/encoder/04_saliency.ipynb #77dfb16c
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class BatchSampler(Protocol):
     def __call__(self, step: int, /) -> Plan: ...
 
 # %% ../../nbs/engine/02_plans.ipynb #a51fee94
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _order(seed: int, stream: str, epoch: int, samples: int) -> NDArray[np.int64]:
     return keyed_rng(seed, stream, epoch).permutation(samples)
 
@@ -60,13 +60,17 @@ class Shuffled:
     def steps_per_epoch(self) -> int:
         return max(1, self.samples // self.batch_size)
 
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        """All samples, in that epoch's order."""
+        return _order(self.seed, f"shuffle/{self.part}", epoch, self.samples)
+
     def __call__(self, step: int) -> Plan:
         epoch, batch = divmod(step, self.steps_per_epoch)
-        order = _order(self.seed, f"shuffle/{self.part}", epoch, self.samples)
+        order = self.order(epoch)
         return {self.part: Rows(order[(batch * self.batch_size + np.arange(self.batch_size)) % self.samples])}
 
 # %% ../../nbs/engine/02_plans.ipynb #8040d6db
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _block_order(seed: int, stream: str, epoch: int, sizes: tuple[int, ...], block: int) -> NDArray[np.int64]:
     rng, starts = keyed_rng(seed, stream, epoch), np.cumsum([0, *sizes])
     blocks = np.array_split(rng.permutation(len(sizes)), -(-len(sizes) // block))
@@ -88,9 +92,13 @@ class BlockShuffled:
     def steps_per_epoch(self) -> int:
         return max(1, int(sum(self.sizes)) // self.batch_size)
 
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        """All samples, in that epoch's order."""
+        return _block_order(self.seed, f"shuffle/{self.part}", epoch, tuple(self.sizes), self.block)
+
     def __call__(self, step: int) -> Plan:
         epoch, batch = divmod(step, self.steps_per_epoch)
-        order = _block_order(self.seed, f"shuffle/{self.part}", epoch, tuple(self.sizes), self.block)
+        order = self.order(epoch)
         return {self.part: Rows(order[(batch * self.batch_size + np.arange(self.batch_size)) % len(order)])}
 
 # %% ../../nbs/engine/02_plans.ipynb #ccd4cef5

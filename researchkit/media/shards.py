@@ -191,6 +191,11 @@ class ShardIndex:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def paths(self) -> list[Path]:
+        """The file for each of `sizes`."""
+        return [shard.path for shard in self._shards]
+
     def _locate(self, index: int) -> tuple[_Shard, int]:
         index = range(len(self))[index]
         number = int(self._starts.searchsorted(index, side="right")) - 1
