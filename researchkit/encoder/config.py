@@ -162,11 +162,15 @@ class ViewOptions(Settings):
     video_fit: Literal["squash", "crop"] | None = None  # how a frame becomes square
     num_frames: Positive | None = None  # whole frames, or their worth in codec patches
     tokens: Positive | None = None  # patches in codec input
+    leading_patches: Count | None = None  # always kept in codec input
+    saliency: Literal["robust", "reference"] | None = None  # reference: the original's floors and camera fit
     batch_size: Positive = 16  # files that a process encodes at once
 
     def changes(self) -> dict[str, Any]:
         """The settings of `Inputs` that were given."""
-        return {name: value for name, value in vars(self).items() if value and name in Inputs.hints()}
+        return {
+            name: value for name, value in vars(self).items() if value not in (None, ()) and name in Inputs.hints()
+        }
 
 # %% ../../nbs/encoder/00_config.ipynb #ee20416f
 @dataclass(frozen=True, kw_only=True)
@@ -184,9 +188,7 @@ class EvalOptions(ViewOptions):
 
     data: tuple[Path, ...] = ()  # its training split is what the neighbours and the probe learn from
     val_data: tuple[Path, ...] = ()  # by default a split of the data
-    split: Literal["val", "test", "all"] = (
-        "val"  # what to score; all: every sample by its neighbours, with no probe
-    )
+    split: Literal["val", "test", "all"] = "val"  # what to score; all: each sample by the others
     val_share: Share | None = None  # held out when the data has no validation split; by default as in training
     limit: Positive | None = None  # use at most this many samples of each split
     neighbours: Positive = 5  # how many vote

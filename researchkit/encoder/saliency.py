@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Floats', 'Compensation', 'Fusion', 'camera_motion', 'scaled', 'fuse', 'with_centre_prior', 'Saliency']
 
-# %% ../../nbs/encoder/04_saliency.ipynb #7fb2f24e
+# %% ../../nbs/encoder/04_saliency.ipynb #1e7efd88
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -17,13 +18,14 @@ Floats = NDArray[np.floating[Any]]
 Compensation = Literal["similarity", "affine", "median", "mean", "none"]
 
 
+@lru_cache(maxsize=4)
 def _basis(kind: Compensation, height: int, width: int) -> Floats:
     """Fields [H·W, 2, parameters] whose weighted sums are all the camera motions of that `kind`."""
     y, x = (axis.ravel() for axis in np.meshgrid(*(np.linspace(-1, 1, n) for n in (height, width)), indexing="ij"))
     one, zero = np.ones_like(x), np.zeros_like(x)
     if kind == "similarity":
-        return np.array([[one, zero, x, -y], [zero, one, y, x]]).transpose(2, 0, 1)
-    return np.array([[one, x, y, zero, zero, zero], [zero, zero, zero, one, x, y]]).transpose(2, 0, 1)
+        return np.array([[one, zero, x, -y], [zero, one, y, x]]).transpose(2, 0, 1).copy()
+    return np.array([[one, x, y, zero, zero, zero], [zero, zero, zero, one, x, y]]).transpose(2, 0, 1).copy()
 
 # %% ../../nbs/encoder/04_saliency.ipynb #91a40be2
 def camera_motion(
@@ -45,9 +47,9 @@ def camera_motion(
 
     weights = fit(used)
     if len(used) >= 128:
-        errors = np.square(basis[used] @ weights - flat[used]).sum(1)
+        errors = np.square(np.tensordot(basis[used], weights, 1) - flat[used]).sum(1)
         weights = fit(used[np.argsort(errors, kind="stable")[: int(0.7 * len(used))]])
-    return np.asarray((basis @ weights).reshape(vectors.shape), vectors.dtype)
+    return np.asarray(np.tensordot(basis, weights, 1).reshape(vectors.shape), vectors.dtype)
 
 # %% ../../nbs/encoder/04_saliency.ipynb #d911a99b
 def scaled(magnitudes: Floats, floor: float) -> Floats:

@@ -49,7 +49,7 @@ def open_recipe(
     """A recipe with its config resolved and checked, its processes met and its data opened."""
     kind = find_recipe(recipe)
     config = resolve_config(kind.config_class, kind.presets, file, settings)
-    suited = kind.settings_for_data(config)
+    suited = kind.settings_for_data(config, parts)
     if config.init_from:
         suited |= kind.settings_of(_starting_description(kind, config, config.init_from))
     if suited:

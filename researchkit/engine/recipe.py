@@ -173,7 +173,7 @@ class Recipe(ABC, Generic[_C]):
         return {}
 
     @classmethod
-    def settings_for_data(cls, config: Any) -> dict[str, Any]:
+    def settings_for_data(cls, config: Any, parts: Parts) -> dict[str, Any]:
         """Changes to the preset that suit this data. The user's file and flags still beat them."""
         return {}
 

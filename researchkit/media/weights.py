@@ -43,7 +43,10 @@ def _load(path: Path, start: bytes) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
 
 # %% ../../nbs/media/04_weights.ipynb #d247dd71
-def read_weights(path: str | Path) -> dict[str, Any]:
+def read_weights(
+    path: str | Path,
+    lone: str | None = None,  # the key under which to give a file that holds just one tensor
+) -> dict[str, Any]:
     """The dictionary in a PyTorch or safetensors file, with its tensors on the CPU."""
     path = Path(path)
     try:
@@ -69,6 +72,8 @@ def read_weights(path: str | Path) -> dict[str, Any]:
             f"{path} is cut short, damaged, or not weights that can be read safely; "
             "copy or download it again, or have its state dictionary saved as .safetensors"
         ) from error
+    if lone and hasattr(content, "shape"):
+        return {lone: content}
     if not isinstance(content, Mapping):
         raise UserError(f"{path} holds a {type(content).__name__}; give a file with a dictionary of weights")
     return {str(key): value for key, value in content.items()}
