@@ -48,9 +48,8 @@ def read_shards(path: Path) -> list[Any]:
         (int(found[1]), file) for file in folder.glob("*") if (found := re.fullmatch(pattern, file.name))
     )
     if not numbered or [rank for rank, _ in numbered] != list(range(len(numbered))):
-        raise UserError(
-            f"{path} should hold one shard for each rank from 0 on, but has {[rank for rank, _ in numbered] or 'none'}"
-        )
+        found_ranks = [rank for rank, _ in numbered] or "none"
+        raise UserError(f"{path} should hold one shard for each rank from 0 on, but has {found_ranks}")
     return [_read_table(file) for _, file in numbered]
 
 # %% ../../nbs/encoder/24_centres.ipynb #2b9055e6

@@ -59,6 +59,23 @@ def _vector_field(frame: av.VideoFrame, size: tuple[int, int]) -> tuple[Floats, 
     field = cells[rows][:, columns]
     return np.nan_to_num(field), ~np.isnan(field[..., 0])
 
+# %% ../../nbs/encoder/06_codec.ipynb #51583088
+def _best_residual(old: Floats, new: Floats, vectors: Floats) -> tuple[Floats, Floats]:
+    """The vectors over one frame, and the residual under them."""
+    from scipy.ndimage import map_coordinates, uniform_filter
+
+    moving = np.nonzero(vectors.any(-1))
+    best, residual, least = vectors.copy(), new - old, np.full(old.shape, np.inf)
+    for distance in (1, 2, 3) if len(moving[0]) else ():
+        tried = new - old
+        tried[moving] = new[moving] - map_coordinates(
+            old, moving + vectors[moving].T[::-1] / distance, order=1, mode="nearest"
+        )
+        error = uniform_filter(np.abs(tried), 7)
+        better = error < 0.6 * least
+        best[better], residual[better], least[better] = vectors[better] / distance, tried[better], error[better]
+    return best, residual
+
 # %% ../../nbs/encoder/06_codec.ipynb #f4ec5f57
 class Change(NamedTuple):
     """How a frame differs from the one before it."""
@@ -71,16 +88,13 @@ class Change(NamedTuple):
 def _change(
     before: av.VideoFrame, frame: av.VideoFrame, size: tuple[int, int], scaler: VideoReformatter
 ) -> Change | None:
-    from scipy.ndimage import map_coordinates
-
     if (field := _vector_field(frame, size)) is None:
         return None
     old, new = (
         scaler.reformat(one, *size[::-1], "gray", interpolation="AREA", threads=1).to_ndarray().astype(np.float32)
         for one in (before, frame)
     )
-    sources = np.indices(size) + field[0][..., ::-1].transpose(2, 0, 1)
-    return Change(field[0], new - map_coordinates(old, sources, order=1, mode="nearest"), field[1])
+    return Change(*_best_residual(old, new, field[0]), field[1])
 
 # %% ../../nbs/encoder/06_codec.ipynb #a116575c
 def _has_usable_vectors(video: Video) -> bool:

@@ -68,7 +68,7 @@ def write_example(folder: Path) -> Example:
     return Example(folder, settings, (str(clip), str(clip.with_suffix(".png"))), "features.npy")
 
 # %% ../../nbs/encoder/29_demo.ipynb #7e9bca53
-_SETTINGS: dict[str, Any] = {"num_frames": 2, "steps": 1000, "batch_size": 16, "eval_every": 250}
+_SETTINGS: dict[str, Any] = {"num_frames": 2, "steps": 600, "batch_size": 16, "eval_every": 200}
 _RATIOS = {"codec": {"codec_ratio": 1, "frames_ratio": 0}, "frames": {"codec_ratio": 0, "frames_ratio": 1}}
 
 
@@ -117,7 +117,8 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
         }
         pictures.append((f"Loss with {name} input", loss_picture(read_metrics(folder / name))))
     text = (
-        "In each generated clip of 32 frames, a ball flies for five. Two small encoders learn its direction from the "
-        "same number of patches: one from those that the video codec marks as changing, one from evenly spread frames."
+        "In each generated clip of 32 frames, a ball flies for five. Two small encoders learn its direction "
+        "from the same number of patches: one from those that the video codec marks as changing, and one from "
+        "evenly spread frames."
     )
     return Section("Codec patches against sampled frames", text, pictures, facts)

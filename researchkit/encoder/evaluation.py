@@ -84,7 +84,11 @@ class _Features:
 # %% ../../nbs/encoder/20_evaluation.ipynb #63c6abe2
 def _embeddings(features: _Features, world: World, skipped: dict[str, str]) -> tuple[Indices, Tensor]:
     """The numbers of the readable samples, and their embeddings."""
-    own, size, pooled = range(world.rank, features.starts[-1], world.size), features.options.batch_size, {}
+    own, size, pooled = (
+        range(world.rank, features.starts[-1], world.size),
+        features.options.batch_size,
+        dict[int, Any](),
+    )
     with reporting("encoding" if world.is_main else None, len(own)) as report:
         for start in range(0, len(own), size):
             pooled |= {
@@ -102,7 +106,7 @@ def _probe_answers(
     features: _Features, known: Indices, asked: Indices, labels: Tensor, shape: tuple[int, int], world: World
 ) -> tuple[dict[int, list[int]], str]:
     """The best classes for each of `asked`, and the probe's settings in words."""
-    options, answers = features.options, {}
+    options, answers = features.options, dict[int, list[int]]()
     epochs = options.probe_epochs or max(10, math.ceil(300 / math.ceil(len(known) / options.probe_batch_size)))
     rate = 0.1024 / shape[0] if options.probe_lr is None else options.probe_lr
     probe = train_probe(
@@ -149,7 +153,8 @@ def _judge(
             + "".join(f"\n  {k}: {v}" for k, v in sorted(skipped.items())[:10])
         )
     with torch.autocast(world.device.type, enabled=False):
-        knn = knn_labels(pooled[asked], pooled[known], labels[numbers[known]], options.neighbours, everything)
+        queries, bank = pooled[torch.tensor(asked)], pooled[torch.tensor(known)]
+        knn = knn_labels(queries, bank, labels[numbers[known]], options.neighbours, everything)
     probe: dict[int, list[int]] = {}
     words = "no probe"
     folds = (

@@ -69,6 +69,10 @@ def _split_in(*names: str) -> int:
     return 0
 
 
+def _no_labels(samples: int) -> Indices:
+    return np.zeros((samples, 0), np.int64)
+
+
 def _are_videos(files: FileList) -> NDArray[np.bool_]:
     return np.array([files.name(row).lower().endswith(VIDEO_SUFFIXES) for row in range(len(files))], bool)
 
@@ -81,7 +85,7 @@ def _whole_folders(folders: Sequence[Path]) -> Listing:
     files = FileList.of(
         [(*file, 0) for folder in folders for file in walk(folder, MEDIA_SUFFIXES, ignored).files()]
     )
-    return Listing(FileStore(files), _are_videos(files), files.labels[:, None][:, :0], files.labels, None, ignored)
+    return Listing(FileStore(files), _are_videos(files), _no_labels(len(files)), files.labels, None, ignored)
 
 # %% ../../nbs/encoder/11a_listings.ipynb #5d7afed9
 def _folder_listings(paths: Sequence[Path], reading: Reading) -> list[Listing]:
@@ -111,7 +115,8 @@ def _folder_listings(paths: Sequence[Path], reading: Reading) -> list[Listing]:
         if not homes[0].is_relative_to(homes[1]) and not homes[1].is_relative_to(homes[0]):
             return [listing for home in homes for listing in _folder_listings([home], reading)]
     splits = np.repeat([SPLITS.index(name) for name in found.splits], [len(part) for part in parts])
-    return [Listing(FileStore(files), is_video, files.labels[:, None], splits, found.classes, found.ignored)]
+    labels, names = (files.labels[:, None], found.classes) if reading.labelled else (_no_labels(len(files)), None)
+    return [Listing(FileStore(files), is_video, labels, splits, names, found.ignored)]
 
 # %% ../../nbs/encoder/11a_listings.ipynb #9e3c610b
 def _size_of(path: Path) -> int:
@@ -156,7 +161,7 @@ def _label_count(store: PackedStore) -> int:
 def _packed_labels(store: PackedStore, reading: Reading) -> tuple[Indices, dict[int, str]]:
     rows, count = sum(store.sizes), _label_count(store) * reading.labelled
     if not count:
-        return np.zeros((rows, 0), np.int64), {}
+        return _no_labels(rows), {}
 
     def read(chunk: range) -> Chunk:
         labels, failures = np.full((len(chunk), count), -1), {}
@@ -217,12 +222,16 @@ def _holds_packed(folder: Path, depth: int = 3) -> bool:
 def _holds_media(folder: Path) -> bool:
     return any(name.lower().endswith(MEDIA_SUFFIXES) for _, _, names in os.walk(folder) for name in names)
 
+# %% ../../nbs/encoder/11a_listings.ipynb #0cd633d4
+def _is_loose(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES
+
 # %% ../../nbs/encoder/11a_listings.ipynb #3295022c
 def list_data(patterns: Sequence[Path], reading: Reading) -> list[Listing]:
     """A listing for each format among the paths and globs."""
     by_format: dict[str, list[Path]] = {"loose": [], "list": [], ".tar": [], ".rec": []}
     paths = expand_paths(patterns, shards=True)
-    beside_media = any(path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES for path in paths)
+    beside_media = any(map(_is_loose, paths))
     for path in paths:
         if path.is_dir() and _holds_packed(path):
             for _, name, _ in walk(path, _PACKED, []).files():
@@ -231,13 +240,13 @@ def list_data(patterns: Sequence[Path], reading: Reading) -> list[Listing]:
             by_format[suffix].append(path)
         elif suffix in LIST_SUFFIXES and path.is_file() and (path in patterns or not beside_media):
             by_format["list"].append(path)  # but not a readme that a glob caught beside the media
-        elif suffix != ".idx":
+        else:
             by_format["loose"].append(path)
-    listings = _folder_listings(by_format["loose"], reading) if by_format["loose"] else []
+    others = any(found for kind, found in by_format.items() if kind != "loose")
+    loose = by_format["loose"] if not others or any(map(_is_loose, by_format["loose"])) else []
+    listings = _folder_listings(loose, reading) if loose else []
     listings += [_list_listing(by_format["list"], reading)] if by_format["list"] else []
     listings += [_packed_listing(by_format[suffix], reading) for suffix in _PACKED if by_format[suffix]]
-    if not listings:
-        raise UserError(f"{paths[0]} is only an index; give the .rec file beside it")
     return listings
 
 # %% ../../nbs/encoder/11a_listings.ipynb #ae50a11a

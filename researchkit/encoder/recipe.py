@@ -93,7 +93,7 @@ def identity_of(sets: list[ReadySet], split: str) -> dict[str, Any]:
                 for key, value in asdict(one.settings).items()
                 if key not in ("data", "val_data", "centres")
             }
-        facts |= {f"{one.name}' {key}": value for key, value in own.items()}
+        facts |= {f"{key} of {one.name}": value for key, value in own.items()}
     return facts
 
 # %% ../../nbs/encoder/28_recipe.ipynb #41058f06

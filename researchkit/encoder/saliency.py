@@ -38,6 +38,8 @@ def camera_motion(
     if kind in ("none", "mean") or not flat.any():
         return np.asarray(flat.mean(0) * (kind == "mean"))
     used = np.flatnonzero(flat.any(1) if known is None else known)
+    if kind != "median" and np.count_nonzero(flat[used]) < 0.2 * len(used):
+        return np.zeros(2, vectors.dtype)  # nearly all stand still, and so does the camera
     if kind == "median" or len(used) < 64:
         return np.asarray(np.median(flat, axis=0))
     basis, used = _basis(kind, *vectors.shape[:2]), used[:: -(-len(used) // 5000)]
@@ -77,7 +79,9 @@ def with_centre_prior(saliency: Floats, strength: float) -> Floats:
         np.exp(-0.5 * np.square((np.arange(n, dtype=np.float32) - (n - 1) / 2) / (0.35 * min(saliency.shape))))
         for n in saliency.shape
     )
-    return np.asarray(np.minimum(saliency * (1 + strength * np.outer(rows, columns)), 1))
+    return np.asarray(
+        np.minimum(saliency * (1 + strength * np.outer(rows / rows.max(), columns / columns.max())), 1)
+    )
 
 # %% ../../nbs/encoder/04_saliency.ipynb #77dfb16c
 @dataclass(frozen=True)

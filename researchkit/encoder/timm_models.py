@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['default_cfgs', 'TimmEncoder', 'load_timm_model']
 
-# %% ../../nbs/encoder/23_timm_models.ipynb #2607a1b4
+# %% ../../nbs/encoder/23_timm_models.ipynb #1039573b
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, cast
 
-from timm.models import build_model_with_cfg, feature_take_indices, generate_default_cfgs, register_model
+from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ..core.errors import UserError
@@ -26,7 +27,8 @@ class TimmEncoder(nn.Module):
     def __init__(self, num_classes: int = 0, in_chans: int = 3, global_pool: str = "map", **settings: Any) -> None:
         super().__init__()
         settings.pop("img_size", None)  # any size works
-        self.network = ViT(config := ViTConfig(**settings | {"num_channels": in_chans}))
+        settings["num_channels"] = in_chans
+        self.network = ViT(config := ViTConfig(**settings))
         self.num_features = self.head_hidden_size = self.embed_dim = config.hidden_size
         self.feature_info = [
             {
@@ -36,8 +38,8 @@ class TimmEncoder(nn.Module):
             }
             for number in range(config.num_hidden_layers)
         ]
-        self.num_prefix_tokens = 0
-        self.reset_classifier(num_classes, global_pool)
+        self.num_prefix_tokens, self.global_pool = 0, global_pool
+        self.reset_classifier(num_classes)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Put a new classifier on top. Pooling is by attention (map), the mean (avg), or none."""
