@@ -20,6 +20,8 @@ test-gpu: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	python benchmarks/engine_overhead.py
 	python benchmarks/epoch_plan.py
+	python benchmarks/encoder_head.py
+	python benchmarks/encoder_batch_bytes.py
 	python benchmarks/groupdiff_cache.py
 
 readme: $(VENV)/.installed-dev quarto

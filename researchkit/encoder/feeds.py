@@ -69,6 +69,19 @@ class _Clips:
             self.kept[index] = self._decode(index, slice(None))
         return self.kept[index][times] if self.keeps else self._decode(index, times)
 
+# %% ../../nbs/encoder/16_feeds.ipynb #3d5a9329
+class _Images:
+    def __init__(self, samples: Samples, at_least: int) -> None:
+        self.samples, self.at_least, self.room = samples, at_least, 2**28 if len(samples) <= 100_000 else 0
+        self.kept: dict[int, Image.Image] = {}
+
+    def __call__(self, index: int) -> Image.Image:
+        if (image := self.kept.get(index)) is None:
+            image = self.samples.image(index, self.at_least)
+            if (size := 4 * image.width * image.height) <= self.room:
+                self.kept[index], self.room = image, self.room - size
+        return image
+
 # %% ../../nbs/encoder/16_feeds.ipynb #04d552a4
 def _shuffled(labels: Indices, row: Row, slots: int) -> Indices:
     present = labels[labels >= 0]
@@ -83,6 +96,8 @@ class PatchFeed(Feed):
     def __init__(self, sets: Sequence[ReadySet], split: str, config: EncoderConfig) -> None:
         self.sets, self.split, self.config = {one.name: one for one in sets}, split, config
         self.clips = {one.name: _Clips(one.splits[split], config) for one in sets if one.is_video}
+        side = max(config.image_shape)
+        self.images = {one.name: _Images(one.splits[split], side) for one in sets if not one.is_video}
         self.sampler = _sampler(sets, split, config)
 
     def __len__(self) -> int:
@@ -93,8 +108,7 @@ class PatchFeed(Feed):
         return turns[row.step % len(turns)] if turns and row.training else self.config.num_frames
 
     def _image(self, found: ReadySet, row: Row) -> Tokens:
-        config = self.config
-        image = found.splits[self.split].image(row.index, max(config.image_shape))
+        config, image = self.config, self.images[found.name](row.index)
         if not row.training or found.settings.kind == "ocr":
             return image_tokens(image, config)
         image = random_crop(image, config.image_shape, config.crop_area, rng := row.rng("crop"))

@@ -40,10 +40,11 @@ def cut(
     """The patches of `frames` with those flat `indices`."""
     count, height, width, channels = frames.shape
     grid = (count, height // size, width // size)
-    t, h, w = np.unravel_index(np.arange(math.prod(grid)) if indices is None else indices, grid)
+    t, h, w = places = np.array(np.unravel_index(np.arange(math.prod(grid)) if indices is None else indices, grid))
     patches = frames.reshape(count, grid[1], size, grid[2], size, channels)[t, h, :, w]
-    positions = np.stack([t if times is None else np.asarray(times)[t], h, w], -1)
-    return Tokens(np.ascontiguousarray(patches.transpose(0, 3, 1, 2)), positions.astype(np.int16))
+    if times is not None:
+        places[0] = np.asarray(times)[t]
+    return Tokens(np.ascontiguousarray(patches.transpose(0, 3, 1, 2)), places.T.astype(np.int16))
 
 # %% ../../nbs/encoder/03_patches.ipynb #8916c647
 def frames_holding(indices: Indices, per_frame: int) -> tuple[Indices, Indices]:

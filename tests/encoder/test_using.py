@@ -92,7 +92,8 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModel
 folder, image, out = sys.argv[1:]
 model = AutoModel.from_pretrained(folder, trust_remote_code=True)
-np.save(out, model(**AutoImageProcessor.from_pretrained(folder)(Image.open(image), return_tensors="pt")).pooler_output.detach())
+inputs = AutoImageProcessor.from_pretrained(folder)(Image.open(image), return_tensors="pt")
+np.save(out, model(**inputs).pooler_output.detach())
 """
 
 
