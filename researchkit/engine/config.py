@@ -48,7 +48,7 @@ class TrainConfig(Settings):
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead
     pin_memory: Free[bool] = True  # page-lock batches, so that copies to a CUDA device overlap its work
 
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"  # the update rule
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"  # the update rule
     lr: Amount | None = 1e-4  # the peak learning rate
     base_lr: Amount | None = None  # the peak rate for a batch of 256, scaled to the batch size
     weight_decay: Amount = 0.01  # of the parameters that the recipe decays

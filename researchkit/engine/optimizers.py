@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Treatment', 'parameter_groups', 'build_optimizer', 'set_rate', 'gradient_values']
 
-# %% ../../nbs/engine/07_optimizers.ipynb #7a9346cf
+# %% ../../nbs/engine/07_optimizers.ipynb #30cbdb13
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from .config import TrainConfig
+from .muon import Muon
 
 # %% ../../nbs/engine/07_optimizers.ipynb #4c4ac06f
 class Treatment(NamedTuple):
@@ -21,6 +22,7 @@ class Treatment(NamedTuple):
 
     lr_scale: float = 1.0  # multiplies the scheduled rate
     weight_decay: float = 0.0
+    hidden: bool = False  # whether it is the matrix of a hidden layer, which is what Muon is for
 
 # %% ../../nbs/engine/07_optimizers.ipynb #513b009a
 def parameter_groups(module: nn.Module, treat: Callable[[str, nn.Parameter], Treatment]) -> list[dict[str, Any]]:
@@ -44,6 +46,12 @@ def build_optimizer(groups: list[dict[str, Any]], config: TrainConfig) -> torch.
         nesterov = config.nesterov and config.momentum > 0
         # Fused SGD fails when a parameter gets its first gradient later than the others.
         return torch.optim.SGD(groups, config.peak_lr, config.momentum, nesterov=nesterov)
+    if config.optimizer == "muon":
+        if not any(group["hidden"] for group in groups):
+            raise UserError(
+                "this recipe marks no trainable matrix as hidden, so Muon has none; use --optimizer adamw"
+            )
+        return Muon(groups, config.peak_lr, config.betas, config.eps, fused)
     kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, config.peak_lr, config.betas, config.eps, fused=fused)
 
