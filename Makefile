@@ -23,6 +23,7 @@ bench: $(VENV)/.installed
 	python benchmarks/encoder_head.py
 	python benchmarks/encoder_batch_bytes.py
 	python benchmarks/groupdiff_cache.py
+	python benchmarks/views_speed.py
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme
