@@ -3,9 +3,9 @@
     python benchmarks/views_speed.py [--presets tiny XS] [--rounds 5]
 
 The baselines share our weights, layers and kernels, and are checked to give the same numbers. "dense" is the method
-as described: every layer attends over the whole clip behind a mask that is built once, and both passes run the whole
-backbone for all views. "dense, by frame" also batches the frames in window layers. Contenders take turns, times are
-CPU seconds, and ratios are medians of the rounds.
+as described: every layer attends over the whole clip behind a mask that is built once, and both passes run the
+whole backbone for all views. "dense, by frame" also batches the frames in window layers. Contenders take turns,
+times are CPU seconds, and ratios are medians of the rounds.
 """
 
 import argparse
