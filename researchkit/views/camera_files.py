@@ -162,6 +162,11 @@ def true_poses(scene: Scene) -> NDArray[np.float64]:
             return known.poses
     return poses
 
+# %% ../../nbs/views/13_camera_files.ipynb #1a47dfb9
+def _are_frames(values: Any) -> bool:
+    listed = isinstance(values, list) and len(values) > 0
+    return listed and all(type(n) in (int, float) and n >= 0 and n % 1 == 0 for n in values)
+
 # %% ../../nbs/views/13_camera_files.ipynb #16f2fb1b
 def read_index(path: Path) -> dict[str, tuple[list[int], list[int]]]:
     """The context and the target frames of each scene that has some."""
@@ -172,11 +177,9 @@ def read_index(path: Path) -> dict[str, tuple[list[int], list[int]]]:
         if entry is None:
             continue
         context, target = (entry.get(key) if isinstance(entry, dict) else None for key in ("context", "target"))
-        if not all(
-            isinstance(f, list) and f and all(type(n) is int and n >= 0 for n in f) for f in (context, target)
-        ):
+        if not (_are_frames(context) and _are_frames(target)):
             raise UserError(
                 f'{path}: {name} should be like "scene": {{"context": [0, 20], "target": [10]}}, or null'
             )
-        chosen[composed(name).replace("\\", "/")] = entry["context"], entry["target"]
+        chosen[composed(name).replace("\\", "/")] = [*map(int, entry["context"])], [*map(int, entry["target"])]
     return chosen
