@@ -195,9 +195,10 @@ def test_a_gpu_agrees_with_the_cpu(shaken, clip, device):
 def test_xs_takes_real_steps():
     rng = np.random.default_rng(0)
     clips = [disc_clip(rng, rng.uniform(-20, 20, (6, 2)), 128)]
-    settings = {"steps": 3, "batch_size": 1, "warmup_steps": 0, "jitter": "none"}
+    settings = {"batch_size": 1, "warmup_steps": 0, "jitter": "none", "image_size": 64}
     learn = rk.learner("views", preset="XS", dataset={"train": clips, "val": clips}, **settings)
     assert sum(weight.numel() for weight in learn.model.parameters()) == 59_213_361
     before = learn.validate()["val/loss"]
-    assert learn.run().scores["val/loss"] < before
+    learn.fit(2)
+    assert learn.validate()["val/loss"] < before
     assert learn.model.network.intrinsics_head.out_proj.weight.any()
