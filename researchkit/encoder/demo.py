@@ -63,9 +63,9 @@ def write_example(folder: Path) -> Example:
     for number, clip in enumerate(sorted(folder.glob("*/*/*.mp4"))):
         exposure = flying_ball(clip.parent.name, keyed_rng(0, "exposure", number), frames=8, size=32).max(0)
         write_image(clip.with_suffix(".png"), exposure)
-    settings = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 32}
+    settings: dict[str, Any] = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
     settings |= {"image_size": 14, "video_size": 14, "clip_frames": 8, "num_frames": 2, "batch_size": 10}
-    settings |= {"schedule": "constant", "warmup_steps": 2}
+    settings |= {"intermediate_size": 32, "schedule": "constant", "warmup_steps": 2}
     return Example(folder, settings, (str(clip), str(clip.with_suffix(".png"))), "features.npy")
 
 # %% ../../nbs/encoder/29_demo.ipynb #7e9bca53

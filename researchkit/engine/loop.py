@@ -48,7 +48,7 @@ def _reseed(device: torch.device, seed: int) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
-# %% ../../nbs/engine/16_loop.ipynb #01acefc8
+# %% ../../nbs/engine/16_loop.ipynb #758d365c
 _AFTER_THE_UPDATE = ("after_step", "after_batch", "after_train", "after_epoch")
 _REPLACED = {
     "GradientAccumulation": "set micro_batch_size instead",
@@ -58,35 +58,11 @@ _REPLACED = {
     "WandbCallback": "set wandb=True instead",
 }
 
-
-class StepLoop(Learner):
-    """A `Learner` whose batch is an optimiser step over micro-batches."""
-
-    def __init__(
-        self,
-        dls: DataLoaders,
-        wrapper: Wrapper,
-        optimizer: torch.optim.Optimizer,
-        config: TrainConfig,
-        world: World,
-    ) -> None:
-        self.wrapper, self.optimizer, self.config, self.world = wrapper, optimizer, config, world
-        self.parallel: nn.Module = wrapper  # what a training pass calls; DDP puts itself here
-        self.scaler = torch.amp.GradScaler(enabled=False)
-        self.step = 0  # finished optimiser steps
-        self.pause = 0  # the step at which this fastai epoch ends
-        self.running = False  # in the configured run, as opposed to `fit` or `lr_find`
-        self.stopping = False  # the run ends once the present step has been logged and validated
-        self.waited = 0.0  # seconds spent waiting for training data
-        self.grad_norm: Tensor | None = None
-        self.scores: dict[str, Any] = {}  # of the last validation
-        self.cleanup = ExitStack()  # closed when a fit ends, also by an exception, unlike `after_fit`
-        super().__init__(dls, wrapper.model, noop, lr=config.peak_lr, cbs=[TrainEvalCallback()], default_cbs=False)
-        self.opt, self.logger = _ScaledRates(opt=optimizer), noop
-
-    def create_opt(self) -> None:
-        """Forget the optimiser's moments."""
-        self.opt.clear_state()
+# %% ../../nbs/engine/16_loop.ipynb #08d2023c
+class _Events(Learner):
+    world: World
+    running: bool
+    stopping: bool
 
     def add_cb(self, cb: Any) -> Self:
         """Add a callback. It becomes an attribute, unless its name is one that the learner needs."""
@@ -147,6 +123,95 @@ class StepLoop(Learner):
                 stack.enter_context(getattr(callback, hook)(*arguments))
             yield
 
+# %% ../../nbs/engine/16_loop.ipynb #317aa01c
+class _Steps(_Events):
+    wrapper: Wrapper
+    parallel: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    config: TrainConfig
+    grad_norm: Tensor | None
+    step: int
+
+    def one_batch(self, i: int, b: Batch) -> None:
+        self.iter, self.batch, self.xb, self.yb = i, b, tuple(b.micro_batches), ()
+        self.loss, self.grad_norm = torch.zeros((), device=self.world.device), None
+        self.terms: dict[str, Tensor] = {}  # this process's share of each term's mean
+        try:
+            self("before_batch")
+            self._do_one_batch()
+        except CancelBatchException:
+            self("after_cancel_batch")
+        finally:
+            self.optimizer.zero_grad()
+        if self.training:
+            self.step = b.step + 1
+        self("after_batch")
+
+    def _do_one_batch(self) -> None:
+        self.wrapper.begin_step(self.batch)
+        total = self.loss
+        for number, micro_batch in enumerate(self.xb):
+            key = (self.batch.step, number * self.world.size + self.world.rank)
+            _reseed(self.world.device, keyed_seed(self.config.seed, "torch", *key))
+            with self.within("around_micro_batch", number == len(self.xb) - 1):
+                self._do_micro_batch(micro_batch)
+            total = total + self.loss
+        self.loss = self.world.sum_(total) if self.training else total
+        if self.training:
+            self._with_events(self._step, "step", CancelStepException)
+
+    def _do_micro_batch(self, micro_batch: MicroBatch) -> None:
+        with self.within("around_forward"):
+            self.pred = (self.parallel if self.training else self.wrapper)(micro_batch)
+        self("after_pred")
+        self.loss_grad, shares = shares_of(self.pred, self.batch.counts)
+        self.loss = self.loss_grad.detach().clone()
+        self.terms |= {name: self.terms.get(name, 0) + share for name, share in shares.items()}
+        self("after_loss")
+        self.loss = self.loss_grad.detach().clone()  # with any penalty that a callback added
+        if self.training:
+            self._with_events(self._backward, "backward", CancelBackwardException)
+
+    def has_gradients(self) -> bool:
+        """Whether any backward pass has run in this step."""
+        return any(p.grad is not None for group in self.optimizer.param_groups for p in group["params"])
+
+    def _step(self) -> None:
+        if self.has_gradients():
+            self.scaler.step(self.optimizer)
+        self.step = self.batch.step + 1
+
+# %% ../../nbs/engine/16_loop.ipynb #01acefc8
+class StepLoop(_Steps):
+    """A `Learner` whose batch is an optimiser step over micro-batches."""
+
+    def __init__(
+        self,
+        dls: DataLoaders,
+        wrapper: Wrapper,
+        optimizer: torch.optim.Optimizer,
+        config: TrainConfig,
+        world: World,
+    ) -> None:
+        self.wrapper, self.optimizer, self.config, self.world = wrapper, optimizer, config, world
+        self.parallel = wrapper  # what a training pass calls; DDP puts itself here
+        self.scaler = torch.amp.GradScaler(enabled=False)
+        self.step = 0  # finished optimiser steps
+        self.pause = 0  # the step at which this fastai epoch ends
+        self.running = False  # in the configured run, as opposed to `fit` or `lr_find`
+        self.stopping = False  # the run ends once the present step has been logged and validated
+        self.waited = 0.0  # seconds spent waiting for training data
+        self.grad_norm = None
+        self.scores: dict[str, Any] = {}  # of the last validation
+        self.cleanup = ExitStack()  # closed when a fit ends, also by an exception, unlike `after_fit`
+        super().__init__(dls, wrapper.model, noop, lr=config.peak_lr, cbs=[TrainEvalCallback()], default_cbs=False)
+        self.opt, self.logger = _ScaledRates(opt=optimizer), noop
+
+    def create_opt(self) -> None:
+        """Forget the optimiser's moments."""
+        self.opt.clear_state()
+
     @contextmanager
     def streaming(self, stop: int) -> Iterator[None]:
         """Keep one loader, and its workers, going through all epochs up to step `stop`."""
@@ -203,52 +268,3 @@ class StepLoop(Learner):
             self.dl, self.training = self.dls[ds_idx] if dl is None else dl, False
             with torch.no_grad(), self.within("around_validation"):
                 self._with_events(self.all_batches, "validate", CancelValidException)
-
-    def one_batch(self, i: int, b: Batch) -> None:
-        self.iter, self.batch, self.xb, self.yb = i, b, tuple(b.micro_batches), ()
-        self.loss, self.grad_norm = torch.zeros((), device=self.world.device), None
-        self.terms: dict[str, Tensor] = {}  # this process's share of each term's mean
-        try:
-            self("before_batch")
-            self._do_one_batch()
-        except CancelBatchException:
-            self("after_cancel_batch")
-        finally:
-            self.optimizer.zero_grad()
-        if self.training:
-            self.step = b.step + 1
-        self("after_batch")
-
-    def _do_one_batch(self) -> None:
-        self.wrapper.begin_step(self.batch)
-        total = self.loss
-        for number, micro_batch in enumerate(self.xb):
-            key = (self.batch.step, number * self.world.size + self.world.rank)
-            _reseed(self.world.device, keyed_seed(self.config.seed, "torch", *key))
-            with self.within("around_micro_batch", number == len(self.xb) - 1):
-                self._do_micro_batch(micro_batch)
-            total = total + self.loss
-        self.loss = self.world.sum_(total) if self.training else total
-        if self.training:
-            self._with_events(self._step, "step", CancelStepException)
-
-    def _do_micro_batch(self, micro_batch: MicroBatch) -> None:
-        with self.within("around_forward"):
-            self.pred = (self.parallel if self.training else self.wrapper)(micro_batch)
-        self("after_pred")
-        self.loss_grad, shares = shares_of(self.pred, self.batch.counts)
-        self.loss = self.loss_grad.detach().clone()
-        self.terms |= {name: self.terms.get(name, 0) + share for name, share in shares.items()}
-        self("after_loss")
-        self.loss = self.loss_grad.detach().clone()  # with any penalty that a callback added
-        if self.training:
-            self._with_events(self._backward, "backward", CancelBackwardException)
-
-    def has_gradients(self) -> bool:
-        """Whether any backward pass has run in this step."""
-        return any(p.grad is not None for group in self.optimizer.param_groups for p in group["params"])
-
-    def _step(self) -> None:
-        if self.has_gradients():
-            self.scaler.step(self.optimizer)
-        self.step = self.batch.step + 1

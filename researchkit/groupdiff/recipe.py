@@ -72,17 +72,54 @@ def preview_rows(model: Generator, seed: int, batch_size: int) -> Picture:
         np.split(model.decoder.picture(drawn), len(classes)), [model.classes[label] for label in classes]
     )
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #128e50c5
-_UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
-
-
-class GroupDiff(Recipe[GroupDiffConfig]):
-    """Diffusion transformers that denoise related images together."""
-
+# %% ../../nbs/groupdiff/15_recipe.ipynb #f8f4dcc8
+class _Verbs(Recipe[GroupDiffConfig]):
     name = "groupdiff"
     config_class = GroupDiffConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+
+    @classmethod
+    def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Generator:
+        return (MARGenerator if description["arch"] == "mar" else Generator)(description, network)
+
+    @classmethod
+    def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        return settings_of(description)
+
+    @classmethod
+    def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
+        if options.tokenizer:
+            model.decoder.use(options.tokenizer)
+        facts = {"folder": str(out), "seed": options.seed, **model.settings(**options.chosen())}
+        if options.attention:
+            picture = model.attention(options.label or 0, options.attention, seed=options.seed, **options.chosen())
+            write_image(out / "attention.png", picture)
+        return {"images": len(write_images(model, options, out)), **facts}
+
+    @classmethod
+    def evaluate(cls, model: Any, options: EvalOptions, world: World) -> dict[str, Any]:
+        return evaluate(model, options, world)
+
+    @classmethod
+    def import_model(cls, file: Path, options: ImportOptions) -> Conversion:
+        return import_model(file, options)
+
+    @classmethod
+    def example(cls, folder: Path) -> Example:
+        settings = {"batch_size": 12, "width": 24, "depth": 1, "warmup_steps": 2, "sampling_steps": "3"}
+        return Example(write_digits(folder, 60, classes=3), settings, ("--label", "1", "--count", "5"))
+
+    @classmethod
+    def demo(cls, folder: Path, steps: int | None = None) -> Section:
+        return run_demo(cls, folder, steps)
+
+# %% ../../nbs/groupdiff/15_recipe.ipynb #128e50c5
+_UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
+
+
+class GroupDiff(_Verbs):
+    """Diffusion transformers that denoise related images together."""
 
     def __init__(self, config: GroupDiffConfig, world: World, parts: Parts) -> None:
         if config.arch == "mar" and parts.loss:
@@ -146,20 +183,12 @@ class GroupDiff(Recipe[GroupDiffConfig]):
             self.config, self.data.classes, self.prepared.sources["train"].shape, self.prepared.tokenizer
         )
 
-    @classmethod
-    def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Generator:
-        return (MARGenerator if description["arch"] == "mar" else Generator)(description, network)
-
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         return (
             MaskedLoss(model)
             if self.config.arch == "mar"
             else Denoising(model, self.config.group_size, self.parts.loss)
         )
-
-    @classmethod
-    def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
-        return settings_of(description)
 
     def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
         weights, path = section(tensors, "denoiser."), self.config.init_from
@@ -208,30 +237,3 @@ class GroupDiff(Recipe[GroupDiffConfig]):
 
     def inspect(self) -> Inspection:
         return inspect_folders(self.data) if self.data.files else inspect_latents(self.data)
-
-    @classmethod
-    def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
-        if options.tokenizer:
-            model.decoder.use(options.tokenizer)
-        facts = {"folder": str(out), "seed": options.seed, **model.settings(**options.chosen())}
-        if options.attention:
-            picture = model.attention(options.label or 0, options.attention, seed=options.seed, **options.chosen())
-            write_image(out / "attention.png", picture)
-        return {"images": len(write_images(model, options, out)), **facts}
-
-    @classmethod
-    def evaluate(cls, model: Any, options: EvalOptions, world: World) -> dict[str, Any]:
-        return evaluate(model, options, world)
-
-    @classmethod
-    def import_model(cls, file: Path, options: ImportOptions) -> Conversion:
-        return import_model(file, options)
-
-    @classmethod
-    def example(cls, folder: Path) -> Example:
-        settings = {"batch_size": 12, "width": 24, "depth": 1, "warmup_steps": 2, "sampling_steps": "3"}
-        return Example(write_digits(folder, 60, classes=3), settings, ("--label", "1", "--count", "5"))
-
-    @classmethod
-    def demo(cls, folder: Path, steps: int | None = None) -> Section:
-        return run_demo(cls, folder, steps)
