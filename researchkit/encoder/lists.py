@@ -54,8 +54,11 @@ def _table_entries(path: Path) -> list[Entry]:
     rows = read_rows(path)
     heading = next((place for place, (_, cells) in enumerate(rows[:50]) if _is_header(cells)), None)
     header = [] if heading is None else [cell.lower() for cell in rows[heading][1]]
+    titles = next(
+        (place for place, (_, cells) in enumerate(rows) if re.search(r"\.[^\W\d]\w*$|\.3gp$", cells[0])), 0
+    )
     entries = []
-    for number, cells in rows[0 if heading is None else heading + 1 :]:
+    for number, cells in rows[titles if heading is None else heading + 1 :]:
         named = dict(zip(header, cells, strict=False))
         written = next((named.get(name, "") for name in _FILE_COLUMNS if name in header), cells[0])
         labels = [named.get(name, "") for name in header if re.fullmatch(r"(label|class)[ _]?\d*", name)]
