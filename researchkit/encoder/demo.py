@@ -64,12 +64,20 @@ def write_example(folder: Path) -> Example:
         exposure = flying_ball(clip.parent.name, keyed_rng(0, "exposure", number), frames=8, size=32).max(0)
         write_image(clip.with_suffix(".png"), exposure)
     settings: dict[str, Any] = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
-    settings |= {"image_size": 14, "video_size": 14, "clip_frames": 8, "num_frames": 2, "batch_size": 10}
+    settings |= {
+        "patch_size": 7,
+        "image_size": 14,
+        "video_size": 14,
+        "clip_frames": 8,
+        "num_frames": 2,
+        "batch_size": 10,
+    }
     settings |= {"intermediate_size": 32, "schedule": "constant", "warmup_steps": 2}
     return Example(folder, settings, (str(clip), str(clip.with_suffix(".png"))), "features.npy")
 
 # %% ../../nbs/encoder/29_demo.ipynb #7e9bca53
-_SETTINGS: dict[str, Any] = {"num_frames": 2, "steps": 600, "batch_size": 16, "eval_every": 200}
+_SETTINGS: dict[str, Any] = {"patch_size": 7, "video_size": 42, "num_frames": 2}
+_SETTINGS |= {"steps": 600, "batch_size": 16, "eval_every": 200}
 _RATIOS = {"codec": {"codec_ratio": 1, "frames_ratio": 0}, "frames": {"codec_ratio": 0, "frames_ratio": 1}}
 
 

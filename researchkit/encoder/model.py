@@ -42,9 +42,9 @@ class ViTConfig:
         """The config among `values`, which may hold other things too."""
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
-# %% ../../nbs/encoder/02_model.ipynb #b3dfa7e2
+# %% ../../nbs/encoder/02_model.ipynb #aae6ae7e
 SIZES = {
-    "tiny": ViTConfig(64, 3, 2, 256, patch_size=7),
+    "tiny": ViTConfig(64, 3, 2, 256),
     "base": ViTConfig(768, 12, 12, 3072),
     "large": ViTConfig(1024, 24, 16, 4096),
     "huge": ViTConfig(1280, 32, 20, 5120),

@@ -127,7 +127,7 @@ def test_an_export_loads_in_transformers_and_timm(small, example, tmp_path):
 def test_a_preset_loads_its_weights_through_timm_alone(tmp_path):
     succeed(cli("encoder", "train", "--synthetic", "image", "--steps", 0, "--out", tmp_path))
     model = timm.create_model("ov_encoder_tiny", checkpoint_path=str(tmp_path / "model/model.safetensors"))
-    images = torch.randn(2, 3, 28, 35)
+    images = torch.randn(2, 3, 28, 42)
     torch.testing.assert_close(model(images), rk.load(tmp_path).network(images).pooler_output)
 
 
