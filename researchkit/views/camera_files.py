@@ -139,7 +139,8 @@ def _files_of(photos: Sequence[Path]) -> list[KnownCameras]:
     found += [read_transforms(path) for path in _transforms_in(folder)]
     for path in _transforms_in(folder.parent):  # it may describe other folders too
         known = read_transforms(path)
-        inside = [folder.name.startswith(Path(name.replace("\\", "/")).parent.name or "/") for name in known.names]
+        homes = {folder.name, re.sub(r"_\d+$", "", folder.name)}  # images_4 holds smaller copies of images
+        inside = [Path(name.replace("\\", "/")).parent.name in homes for name in known.names]
         found.append(known._replace(names=[name * ours for name, ours in zip(known.names, inside, strict=True)]))
     return found + _realestate_at(folder.parent / f"{folder.name}.txt")
 

@@ -23,10 +23,18 @@ from ..media.shards import ShardIndex
 from ..media.video import VIDEO_SUFFIXES, Video
 from .scenes import Film, Photos, Scene
 
-# %% ../../nbs/views/09_catalogue.ipynb #581d232f
+# %% ../../nbs/views/09_catalogue.ipynb #025b2ad0
 _SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".tar"}
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _Skipped = list[tuple[str, str]]
+
+
+def _prefixes(trees: Sequence[Folder]) -> list[str]:
+    paths = [tuple(map(composed, Path(os.path.abspath(tree.path)).parts)) for tree in trees]
+    depth, distinct = 1, len(set(paths))
+    while len({parts[-depth:] for parts in paths}) < distinct:
+        depth += 1
+    return ["/".join(parts[-depth:]) + "/" for parts in paths]
 
 
 def _trees(patterns: Sequence[str | Path], ignored: _Skipped) -> list[tuple[str, Folder]]:
@@ -45,8 +53,10 @@ def _trees(patterns: Sequence[str | Path], ignored: _Skipped) -> list[tuple[str,
         while not trees[0].sizes and len(trees[0].folders) == 1 and trees[0].folders[0].name.lower() not in _SPLITS:
             trees = trees[0].folders
         return [("", trees[0])]
-    named = [("" if len(loose) == 1 else f"{tree.name}/", tree) for tree in loose.values()]
-    return named + [(f"{tree.name}/", tree) for tree in trees]
+    if len(loose) == 1:
+        return [("", tree) for tree in loose.values()] + list(zip(_prefixes(trees), trees, strict=True))
+    trees = [*loose.values(), *trees]
+    return list(zip(_prefixes(trees), trees, strict=True))
 
 # %% ../../nbs/views/09_catalogue.ipynb #2ecf990f
 def _folders(prefix: str, folder: Folder) -> Iterator[tuple[str, Folder]]:

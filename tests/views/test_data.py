@@ -266,3 +266,25 @@ def test_camera_readers_give_rigid_poses_or_our_error(tmp_path_factory, lines, d
                 assert "fuzzed_P.txt" in str(error)
             else:
                 assert reader is read_index or np.allclose(np.linalg.det(found.poses[:, :3, :3]), 1, atol=0.01)
+
+
+def test_folders_of_one_name_are_told_apart_by_those_above(tmp_path):
+    for scene in range(12):
+        (folder := tmp_path / f"scene{scene}/images").mkdir(parents=True)
+        for number, frame in enumerate(counting(3)):
+            Image.fromarray(frame).save(folder / f"{number}.png")
+    whole = opened(tmp_path)[0].splits
+    for pattern in ("*/images", "*/images/*.png"):
+        splits = opened(tmp_path / pattern)[0].splits
+        assert names(splits["train"]) == names(whole["train"]) and names(splits["val"]) == names(whole["val"])
+
+
+def test_cameras_do_not_come_from_a_folder_with_a_similar_name(tmp_path):
+    frames = []
+    for name, x in {"cam10": 10, "cam1": 1}.items():
+        frames.append({"file_path": f"{name}/0.png", "transform_matrix": (np.eye(4) + x * np.eye(4, k=3)).tolist()})
+    (tmp_path / "transforms.json").write_text(json.dumps({"frames": frames}))
+    for name, x in {"cam10": 10, "cam1": 1, "cam1_4": 1}.items():
+        (tmp_path / name).mkdir()
+        Image.fromarray(counting(1)[0]).save(tmp_path / name / "0.png")
+        assert true_poses(find_scenes([tmp_path / name]).open(0))[0, 0, 3] == x
