@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Answer', 'evaluate']
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #60ce4dc7
+# %% ../../nbs/encoder/20_evaluation.ipynb #c0e62f0e
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ from ..core.errors import Unreadable, UserError
 from ..core.progress import reporting
 from .clusters import Workshop
 from .config import DataSet, EvalOptions
-from .datasets import OpenSet, open_entry, with_limit
+from .datasets import OpenSet, leaving_out, open_entry, require_labels, with_limit
 from .embedder import Embedder
 from .inputs import codec_tokens, frame_tokens, image_tokens
 from .listings import Reading, list_data
@@ -199,12 +199,13 @@ def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, A
         raise UserError("eval needs labelled data; give --data PATH")
     for written in filter(None, (options.per_sample, options.cache_dir)):
         refuse_inside_data(written, options.data + options.val_data)
-    reading, skipped = Reading(cache_dir=options.cache_dir, world=world), dict[str, str]()
+    reading = Reading(cache_dir=options.cache_dir, world=world)
     listings = [list_data(paths, reading) if paths else [] for paths in (options.data, options.val_data)]
     share = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share
-    sets = with_limit(
-        list(open_entry(DataSet(name="", labels="given"), listings[0], listings[1], share)), options.limit
-    )
+    sets = list(open_entry(DataSet(name=""), listings[0], listings[1], share))
+    sets = with_limit(leaving_out(sets, lambda one: not one.classes, "its kind has no labels"), options.limit)
+    require_labels(sets)
+    skipped = dict[str, str]()
     judged = [_judge(model, found, options, world, skipped) for found in sets]
     answers = [answer for own, _ in judged for answer in own]
     if options.per_sample and world.is_main:
@@ -212,6 +213,7 @@ def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, A
     scores = {"knn_top1": float(np.mean([one.knn == one.label for one in answers]))}
     for top in (1, 5) if options.probe_epochs != 0 else ():
         scores[f"probe_top{top}"] = float(np.mean([one.label in one.probe[:top] for one in answers]))
+    skipped |= {path: reason for found in sets for path, reason in found.ignored}
     listed = [{"path": path, "reason": reason} for path, reason in sorted(skipped.items())]
     protocol = " | ".join(words for _, words in judged)
     return {**scores, "split": options.split, "samples": len(answers), "protocol": protocol, "skipped": listed}

@@ -43,11 +43,24 @@ def _spaced_entries(path: Path, lines: Sequence[tuple[int, str]]) -> list[Entry]
     return entries
 
 # %% ../../nbs/encoder/11_lists.ipynb #0d16dc7d
-_FILE_COLUMNS = ("file", "path", "filename", "video", "image")
+_FILE_COLUMNS: tuple[str, ...] = ("file", "path", "filename", "video", "image")
+_FILE_COLUMNS += tuple(
+    f"{thing}{gap}{word}"
+    for word in ("path", "file", "name")
+    for thing in ("file", "video", "clip", "image", "img")
+    for gap in ("_", " ", "")
+)
 
 
 def _is_header(cells: Sequence[str]) -> bool:
     return any(cell.lower() in _FILE_COLUMNS for cell in cells) and not any("." in cell for cell in cells)
+
+
+def _label_columns(header: Sequence[str]) -> list[str]:
+    others = [name for name in header if name not in (*_FILE_COLUMNS, "split", "id", "")]
+    exact = [name for name in others if re.fullmatch(r"(label|class)[ _]?\d*", name)]
+    alike = [name for name in others if re.fullmatch(r"(labels?|class|category|target)([ _]?(id|name))?", name)]
+    return exact or alike[:1] or others * (len(others) == 1)
 
 # %% ../../nbs/encoder/11_lists.ipynb #1c1c3725
 def _table_entries(path: Path) -> list[Entry]:
@@ -57,11 +70,12 @@ def _table_entries(path: Path) -> list[Entry]:
     titles = next(
         (place for place, (_, cells) in enumerate(rows) if re.search(r"\.[^\W\d]\w*$|\.3gp$", cells[0])), 0
     )
-    entries = []
+    entries, label_columns = [], _label_columns(header)
+    file_column = next((name for name in _FILE_COLUMNS if name in header), None)
     for number, cells in rows[titles if heading is None else heading + 1 :]:
         named = dict(zip(header, cells, strict=False))
-        written = next((named.get(name, "") for name in _FILE_COLUMNS if name in header), cells[0])
-        labels = [named.get(name, "") for name in header if re.fullmatch(r"(label|class)[ _]?\d*", name)]
+        written = named.get(file_column, "") if file_column else cells[0]
+        labels = [named.get(name, "") for name in label_columns]
         labels = [label for label in (labels if header else cells[1:]) if label]
         where, split = f"{path}, line {number}", named.get("split", "").lower()
         entries.append(Entry(where, written, listed_path(written, path.parent), labels, split=split))

@@ -111,8 +111,9 @@ class ShardStore(PackedStore):
         return self.index.name(row)
 
     def member(self, row: int, suffixes: Sequence[str]) -> str | None:
-        """The extension of the sample's first member with one of `suffixes`."""
-        return next((name for name in self.index.extensions(row) if f".{name}".endswith(tuple(suffixes))), None)
+        """The extension of the sample's first member with one of `suffixes`; `jpg` goes before `depth.png`."""
+        fitting = (name for name in self.index.extensions(row) if f".{name}".endswith(tuple(suffixes)))
+        return min(fitting, key=lambda name: "." in name, default=None)
 
     def read(self, row: int) -> bytes:
         if not (member := self.member(row, VIDEO_SUFFIXES) or self.member(row, IMAGE_SUFFIXES)):
