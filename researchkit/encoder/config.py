@@ -50,7 +50,7 @@ class DataSet:
 class HeadSettings(Settings):
     """Where labels come from, and how they become a loss."""
 
-    kind: Kind | None = None  # read only images or only videos; ocr images are never cropped or mirrored
+    kind: Kind | None = None  # read only images or only videos; ocr images are never randomly cropped or mirrored
     labels: Labels = "auto"  # auto: the data's own if it has any, else clusters
     classes: Positive | None = None  # of numbered labels, or how many clusters to make; by default from the data
     first_label: Count = 0  # the first label column that is used

@@ -59,6 +59,7 @@ class Reconstruction:
     @torch.no_grad()
     def render(self, cameras: Cameras, chunk: int = 8, memory: Memory | None = None) -> Iterator[NDArray[np.uint8]]:
         """The picture of each of `cameras`."""
+        cameras = cameras.map(lambda part: part.to(self.frames.device))
         for start in range(0, len(cameras), chunk):
             yield from to_pixels(
                 self.network.render(memory or self.memory, cameras[None, start : start + chunk])[0]
