@@ -162,7 +162,7 @@ def cluster_labels(
     """The number of clusters, and each split's labels."""
     train = features["train"]
     usable = len(train) - len(train.failures())
-    clusters = clusters or max(min(round(4 * math.sqrt(usable)), usable // 2), 2)
+    clusters = clusters or max(min(round(2 * math.sqrt(usable)), usable // 2), 2)
     if not 2 <= clusters <= usable:
         raise UserError(
             f"{usable} readable training samples cannot make {clusters} clusters; add some, or change --classes"

@@ -127,15 +127,15 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
                     f"a data set cannot be named {name!r}; give each its own name of letters and digits"
                 )
 
-# %% ../../nbs/encoder/00_config.ipynb #7a600e7d
+# %% ../../nbs/encoder/00_config.ipynb #80bbd4bd
 _Preset = dict[str, Any]
 _PAPER: _Preset = {"schedule": "polynomial", "warmup_ratio": 0.1, "weight_decay": 0.05, "clip_norm": 5.0}
 _PAPER |= {"clip_per_module": True, "log_every": 10, "save_every": 2000, "eval_every": 2000, "keep_last": 20}
 _FIRST_STAGE: _Preset = {"samples": 13_000_000_000, "batch_size": 1024, "lr": 1e-3}
 _SECOND_STAGE: _Preset = {"samples": 320_000_000, "batch_size": 1280, "micro_batch_size": 40, "lr": 5e-5}
 _SECOND_STAGE |= {"image_size": 448, "codec_ratio": 0.5}
-_TINY: _Preset = {"steps": 4000, "batch_size": 64, "lr": 1e-3, "schedule": "linear", "keep_last": 2}
-_TINY |= {"log_every": 50, "save_every": 250, "eval_every": 1000, "val_share": 0.05}
+_TINY: _Preset = {"steps": 2500, "batch_size": 64, "lr": 1e-3, "schedule": "linear", "keep_last": 2}
+_TINY |= {"log_every": 50, "save_every": 250, "eval_every": 500, "val_share": 0.05}
 _TINY |= {"image_size": 28, "video_size": 84, "clip_frames": 32, "num_frames": 4, "crop_area": 0.85, "flip": False}
 _TINY |= {"teacher": "timm/resnet18.a1_in1k", "teacher_size": 112, "nearest_centres": 3}
 _TINY |= {"logit_scale": 16.0, "margin": 0.1, "filter": 0.0, "sample_rate": 0.5}
