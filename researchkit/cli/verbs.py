@@ -130,7 +130,7 @@ def inspect(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
 def prepare(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Build the caches that a run with these settings needs. It resumes, and splits over torchrun's processes."""
     file, settings = _settings(recipe, "prepare", str(prepare.__doc__), arguments)
-    return open_recipe(recipe, file, settings, Parts()).prepare()
+    return open_recipe(recipe, file, settings, Parts()).write_prepared()
 
 # %% ../../nbs/cli/01_verbs.ipynb #94d2f2aa
 def evaluate(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:

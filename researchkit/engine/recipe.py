@@ -172,6 +172,10 @@ class Recipe(ABC, Generic[_C]):
         """Build the caches that training needs, and say where they are. All processes call this together."""
         return {}
 
+    def write_prepared(self) -> dict[str, Any]:
+        """Carry out the `prepare` verb, which may do more than training needs, such as pack the data."""
+        return self.prepare()
+
     @classmethod
     def settings_for_data(cls, config: Any, parts: Parts) -> dict[str, Any]:
         """Changes to the preset that suit this data. The user's file and flags still beat them."""
