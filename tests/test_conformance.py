@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -61,12 +61,18 @@ class Case:
         return contents(out)
 
 
-@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
+FROM_SHARDS = [pytest.param("grasp-shards", marks=pytest.mark.slow)]  # the example, as `prepare` packs it
+
+
+@pytest.fixture(scope="module", params=[*sorted(entry_points(group="researchkit.recipes").names), *FROM_SHARDS])
 def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    example = find_recipe(request.param).example(folder / "data")
+    folder, name = tmp_path_factory.mktemp(request.param), request.param.removesuffix("-shards")
+    example = find_recipe(name).example(folder / "data")
+    if name != request.param:
+        succeed(cli(name, "prepare", "--data", example.data, "--out", folder / "shards", "--shard-size", 8))
+        example = replace(example, data=folder / "shards")
     (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
-    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
+    case = Case(name, example, folder / "settings.yaml", folder / "reference")
     before = contents(example.data)
     succeed(cli(*case.train(case.reference)))
     assert contents(example.data) == before
@@ -199,6 +205,20 @@ def test_inspect_counts_the_samples(case, tmp_path):
     facts, dls = cli(case.name, "inspect", *flags).json(), case.learner(None).dls
     assert facts["samples"] >= len(dls.train_ds) + len(dls.valid_ds) > 0
     assert facts["skipped"] == [] and (tmp_path / "look.png").exists()
+
+
+def test_inspect_details_what_a_run_is_given(case, tmp_path):
+    flags = ("--config", case.config, "--data", case.example.data, "--out", tmp_path / "look.png", "--details")
+    facts, learn = cli(case.name, "inspect", *flags, "--json").json(), case.learner(None)
+    assert {row["split"] for row in facts["raw_samples"]} == {"train", "val"}
+    assert (tmp_path / "look.details.png").exists()
+    described = {row["name"]: row for row in facts["first_batch"] + facts["parameters"]}
+    parts = learn.dls.train.one_batch().micro_batches[0]
+    given = {f"{part}.{name}": value for part, fields in parts.items() for name, value in fields.items()}
+    for name, value in (given | dict(learn.wrapper.named_parameters())).items():
+        if isinstance(value, torch.Tensor) and value.numel():
+            expected = {"shape": list(value.shape), "max": value.max().item(), "nan": False}
+            assert described[name].items() >= (expected | {"nonzero": value.count_nonzero().item()}).items(), name
 
 
 @pytest.mark.parametrize(

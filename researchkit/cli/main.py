@@ -40,12 +40,24 @@ def _usage(recipes: Sequence[str]) -> str:
         "  torchrun --nproc-per-node N -m researchkit RECIPE train ..."
     )
 
+# %% ../../nbs/cli/02_main.ipynb #94fd21ca
+def _table(rows: list[dict[str, Any]]) -> list[str]:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [
+        columns,
+        *([_readable(row[name]) if row.get(name, []) != [] else "" for name in columns] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
 # %% ../../nbs/cli/02_main.ipynb #48777b7b
 def _readable(value: Any) -> str:
     if value is None or (isinstance(value, list | dict) and not value):
         return "none"
     if isinstance(value, dict):
         return ", ".join(f"{name} {_readable(item)}" for name, item in value.items())
+    if isinstance(value, list) and isinstance(value[0], dict) and len(value[0]) > 2:
+        return "\n  ".join([str(len(value)), *_table(value)])
     if isinstance(value, list) and isinstance(value[0], dict | str):
         lines = [": ".join(map(str, item.values())) if isinstance(item, dict) else item for item in value]
         return "\n  ".join([str(len(lines)), *lines])

@@ -64,11 +64,12 @@ class Steps(Dataset[Batch]):
         for units in deal(batch.plan, self.processes, self.micro_batch_size)[self.rank]:
             parts: dict[str, list[Sample]] = defaultdict(list)
             for unit in units or units_of(batch.plan)[:1]:
-                parts[unit.part] += [self._sample(row, batch, padding=not units) for row in self._rows(unit, step)]
+                parts[unit.part] += [self._sample(row, batch, padding=not units) for row in self.rows(unit, step)]
             batch.micro_batches.append({part: self.feed.collate(samples) for part, samples in parts.items()})
         return batch
 
-    def _rows(self, unit: Unit, step: int) -> Iterator[Row]:
+    def rows(self, unit: Unit, step: int) -> Iterator[Row]:
+        """The unit's rows, with the keys of their randomness."""
         for member, index in enumerate(unit.indices):
             key = (step, unit.place + member, unit.place) if self.training else (0, index, unit.indices[0])
             yield Row(unit.part, index, self.seed, *key, member, len(unit.indices), self.training)

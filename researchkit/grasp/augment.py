@@ -58,9 +58,8 @@ class Augmentation:
         mirror, turn, grow = rng.uniform(-1, 1, 3)
         angle, scale = math.radians(self.rotation * turn), (1 + self.zoom) ** grow
         cos, sin = scale * math.cos(angle), scale * math.sin(angle)
-        return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]) @ np.diag(
-            [-1 if self.flip and mirror < 0 else 1, 1, 1]
-        )
+        side = -1 if self.flip and mirror < 0 else 1
+        return np.array([[side * cos, sin, 0], [-side * sin, cos, 0], [0, 0, 1]])
 
     def tinted(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         """`image` with another brightness, contrast and saturation."""
@@ -93,7 +92,7 @@ def augmented(scene: Scene, canvas: Size, augmentation: Augmentation, rng: np.ra
     allowed = augmentation.allowed_by(" / ".join(target.sentence for target in scene.targets))
     middle, move = np.subtract(canvas, 1) / 2, allowed.move(rng)
     offset = middle * allowed.zoom * rng.uniform(-1, 1, 2)
-    matrix = shift(*(middle + offset)) @ move @ shift(*-middle) @ letterbox(scene.image.size, canvas)
+    matrix: Floats = shift(*(middle + offset)) @ move @ shift(*-middle) @ letterbox(scene.image.size, canvas)
     if allowed.rotation or allowed.zoom:
         matrix = _kept_in_view(matrix, scene.targets[0], canvas)
     if np.linalg.det(move) < 0:

@@ -110,7 +110,7 @@ class Coding:
         if not self.reference:
             mask = target.mask and warp(target.mask, matrix, canvas)
             return as_targets(Target(target.sentence, transform(target.grasps, matrix), mask), canvas)
-        covered = np.rint(resample([target.mask or Image.new("L", photo)], matrix, canvas)) / 255
+        covered = np.rint(resample(np.array(target.mask or Image.new("L", photo))[None], matrix, canvas)) / 255
         maps = np.concatenate([covered, reference_maps(target.grasps, photo, canvas, self.width_factor)])
         return maps[:, ::STRIDE, ::STRIDE].astype(np.float32)
 

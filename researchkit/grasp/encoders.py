@@ -34,8 +34,10 @@ class TimmImage(nn.Module):
 
         options: dict[str, Any] = {"features_only": True, "out_indices": (-3, -2, -1), "pretrained": pretrained}
         try:
-            any_size = "dynamic_img_size" in _arguments(self.name)
-            return timm.create_model(self.name, **options, **({"dynamic_img_size": True} if any_size else {}))
+            with torch.device("meta"):
+                if hasattr(timm.create_model(self.name), "dynamic_img_size"):  # a transformer, made for one size
+                    options["dynamic_img_size"] = True
+            return timm.create_model(self.name, **options)
         except (RuntimeError, ValueError) as error:
             if pretrained:
                 raise
@@ -55,14 +57,6 @@ class TimmImage(nn.Module):
             level if level.shape[2:] == size else F.interpolate(level, size, mode="bilinear")
             for level, size in zip(maps, sizes, strict=True)
         ]
-
-# %% ../../nbs/grasp/06_encoders.ipynb #5c5441bb
-def _arguments(name: str) -> set[str]:
-    """The optional abilities of a timm model's class."""
-    import timm
-
-    with torch.device("meta"):
-        return set(vars(timm.create_model(name)))
 
 # %% ../../nbs/grasp/06_encoders.ipynb #05bd472f
 def depth_channels(depth: Tensor) -> Tensor:
@@ -109,13 +103,13 @@ class ClipBackbone(ClipText):
             settings["max_tokens"],
             settings["text_width"],
         )
-        sizes = (settings[name] for name in ("text_positions", "text_width", "text_heads", "text_layers"))
-        super().__init__(self.vocabulary, *sizes, settings["sentence_width"])
+        names = "vocabulary", "text_positions", "text_width", "text_heads", "text_layers", "sentence_width"
+        super().__init__(*(settings[name] for name in names))
         self.adapter = nn.Identity() if width == settings["width"] else nn.Linear(width, settings["width"])
         self.cache = FeatureCache(2**28) if settings["freeze_text"] else None
         for name, parameter in self.named_parameters():
             parameter.requires_grad &= not self.cache or name.startswith("adapter")
-        self.register_load_state_dict_post_hook(_forget)
+        self.register_load_state_dict_post_hook(_forget)  # type: ignore[no-untyped-call]
         self.visual = visual
 
     def count(self, sentence: str) -> int:
@@ -172,8 +166,8 @@ class TransformersBackbone(nn.Module):
 def build_backbone(settings: Mapping[str, Any]) -> ClipBackbone | TransformersBackbone:
     """The encoders that a model's settings name. Only a transformers encoder comes with its weights."""
     if settings["image_encoder"] == "clip":
-        sizes = (settings[name] for name in ("image_width", "image_layers", "image_heads", "image_grid"))
-        visual: nn.Module = ClipImage(*sizes, settings["sentence_width"])
+        names = "image_width", "image_layers", "image_heads", "image_grid", "sentence_width"
+        visual: nn.Module = ClipImage(*(settings[name] for name in names))
     else:
         visual = TimmImage(settings["image_encoder"])
     visual.requires_grad_(not settings["freeze_image"])

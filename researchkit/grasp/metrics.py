@@ -68,7 +68,7 @@ def thickened(boxed: Maps, frame: Frame) -> NDArray[np.bool_]:
 # %% ../../nbs/grasp/16_metrics.ipynb #6492edb1
 def mask_scores(predicted: NDArray[np.bool_], true: NDArray[np.bool_]) -> dict[str, float]:
     """The IoU of two masks, and which of the thresholds it passes."""
-    overlap = np.count_nonzero(predicted & true) / max(np.count_nonzero(predicted | true), 1)
+    overlap = int(np.count_nonzero(predicted & true)) / max(int(np.count_nonzero(predicted | true)), 1)
     return {"mask_iou": float(overlap)} | {
         f"pr{share}": float(overlap > share / 100) for share in range(50, 100, 10)
     }
@@ -83,7 +83,7 @@ def score_question(
     protocol: Protocol = PROTOCOLS["exact"],
 ) -> dict[str, float]:
     """`j1` and `j5` if the model gives grasps; `mask_iou` and `pr50` to `pr90` if it and the target have masks."""
-    scores = {}
+    scores: dict[str, float] = {}
     if outputs != "mask":
         found = hits(coding.grasps(raw, frame, 5, protocol.peaks), target.grasps, protocol)
         scores |= {"j1": float(found[:1].any()), "j5": float(found.any())}

@@ -161,7 +161,7 @@ class Projector(nn.Module):
         weights, offsets = (torch.einsum("qct,gcd->qgtd", kernel, p).flatten(1, 2) for p in (weights, offsets))
         responses = torch.baddbmm(offsets, weights, x.flatten(2)).view(len(x), -1, 9, *x.shape[2:])
         if not self.guided:
-            return _sum_of_taps(responses) + bias
+            return torch.add(_sum_of_taps(responses), bias)
         mask = _sum_of_taps(responses[:, :1]) + bias
         inside = mask.detach().sigmoid() > MASK_THRESHOLD
         return torch.cat([mask, _sum_of_taps(responses[:, 1:] * inside[:, :, None]) + bias], 1)

@@ -91,7 +91,7 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
     ):
         raise UserError(f"--out cannot be {out}; give a .json file or a folder, and the picture goes with it")
     single, inputs = photos == list(options.images[:1]), {path.resolve() for path in photos + depths}
-    records, skipped, folder = [], [], out.with_suffix("") if to_file else out
+    records, skipped, folder = list[dict[str, Any]](), [], out.with_suffix("") if to_file else out
     with reporting(None if single else "predicting", len(photos)) as report:
         for number, (photo, stem) in enumerate(zip(photos, _stems(photos), strict=True)):
             try:
@@ -112,5 +112,8 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
         write_json(out, records[0] if single else {"images": records, "skipped": skipped})
     facts = {"out": str(out)} | ({"notes": records[0]["notes"]} if "notes" in records[0] else {})
     if single:
-        return facts | {"overlay": str(overlay), "grasps": records[0]["grasps"]}
+        brief = [
+            {name: value for name, value in grasp.items() if name != "corners"} for grasp in records[0]["grasps"]
+        ]
+        return facts | {"overlay": str(overlay), "grasps": brief}
     return facts | {"images": len(records), "skipped": skipped}

@@ -72,7 +72,7 @@ def _make_ready(model: Detector, config: GraspConfig, world: World) -> None:
     if new and world.is_main and config.text_encoder == "clip" and config.vocabulary == CLIP_VOCABULARY:
         log.warning("CLIP's towers start from random weights; import RN50.pt and give it as --init-from")
     if world.size > 1 and world.device.type == "cuda":
-        from timm.layers import convert_sync_batchnorm
+        from timm.layers.norm_act import convert_sync_batchnorm
 
         convert_sync_batchnorm(model)
 
@@ -133,8 +133,8 @@ class _Verbs(Recipe[GraspConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "freeze_text": False, "max_tokens": 6}
-        settings |= {"batch_size": 4, "paste": 1, "warmup_steps": 2, "val_percent": 10, "lr": 1e-3}
-        data = write_tabletops(folder, scenes=22, objects=1, size=(64, 32))
+        settings |= {"batch_size": 4, "paste": 1, "warmup_steps": 2, "val_percent": 25, "lr": 1e-3}
+        data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
         return Example(data, settings, (str(data / "0000.png"), "--text", "the red hammer"), "grasps.json")
 
     @classmethod

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Floats', 'wrap_angle', 'axes_of', 'to_corners', 'from_corners', 'transform', 'angle_error', 'iou']
 
-# %% ../../nbs/grasp/01_rectangles.ipynb #22dd289d
+# %% ../../nbs/grasp/01_rectangles.ipynb #eb61ed33
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 # %% ../../nbs/grasp/01_rectangles.ipynb #94dd2bc8
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 
 def wrap_angle(degrees: ArrayLike) -> Floats:
@@ -31,7 +33,7 @@ def to_corners(rectangles: ArrayLike) -> Floats:
     u, v = axes_of(rectangles)
     across, along = u * rectangles[..., 2:3] / 2, v * rectangles[..., 3:4] / 2
     offsets = np.stack([-across - along, across - along, across + along, along - across], -2)
-    return rectangles[..., None, :2] + offsets
+    return np.asarray(rectangles[..., None, :2] + offsets)
 
 # %% ../../nbs/grasp/01_rectangles.ipynb #54f4f034
 def from_corners(corners: ArrayLike) -> Floats:

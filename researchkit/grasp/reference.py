@@ -19,8 +19,8 @@ from .scenes import Size, shift
 # %% ../../nbs/grasp/04_reference.ipynb #2924aff9
 def painted(corners: ArrayLike, size: Size) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Rows and columns of the pixels that a polygon covers on a canvas of `size`."""
-    points = np.asarray(corners).astype(np.int64)
-    (left, top), (right, bottom) = points.min(0).clip(0, size), (points.max(0) + 1).clip(0, size)
+    points = np.asarray(corners, dtype=np.float64)
+    (left, top), (right, bottom) = np.clip([points.min(0), points.max(0) + 1], 0, size).astype(np.int64)
     y, x = np.ogrid[top:bottom, left:right]
     inside, edge = np.zeros((2, bottom - top, right - left), bool)
     for (x0, y0), (x1, y1) in zip(points, np.roll(points, -1, 0), strict=True):
@@ -32,13 +32,13 @@ def painted(corners: ArrayLike, size: Size) -> tuple[NDArray[np.int64], NDArray[
 
 # %% ../../nbs/grasp/04_reference.ipynb #93a1a368
 def box_points(rectangle: Floats) -> NDArray[np.float32]:
-    """The corners [4, 2] of one rectangle, rounded as OpenCV's `boxPoints` rounds them."""
+    """The corners [4, 2] of one rectangle as whole numbers, by way of OpenCV's arithmetic."""
     x, y, w, h, angle = rectangle[:5].astype(np.float32)
-    sin, cos = np.float32([np.sin(np.radians(-float(angle))), np.cos(np.radians(-float(angle)))]) / np.float32(2)
+    sin, cos = (np.float32(wave(np.radians(-float(angle))) / 2) for wave in (np.sin, np.cos))
     near = np.array(
         [[x - sin * h - cos * w, y + cos * h - sin * w], [x + sin * h - cos * w, y - cos * h - sin * w]]
     )
-    return np.concatenate([near, 2 * np.array([x, y]) - near])
+    return np.asarray(np.trunc(np.concatenate([near, 2 * np.array([x, y]) - near])))
 
 # %% ../../nbs/grasp/04_reference.ipynb #88390490
 def painted_iou(first: ArrayLike, second: ArrayLike, size: Size) -> float:

@@ -137,10 +137,10 @@ class GraspLoss(Wrapper):
     @torch.compiler.disable
     def _scores(self, raw: Tensor, batch: dict[str, Any]) -> dict[str, Term]:
         totals: dict[str, float] = {}
-        for outputs, truth, weight in zip(
+        for outputs, (target, frame), weight in zip(
             raw.detach().cpu().numpy(), batch["truth"], batch["weight"].tolist(), strict=True
         ):
-            for name, score in score_question(outputs, *truth, self.coding, self.outputs).items():
+            for name, score in score_question(outputs, target, frame, self.coding, self.outputs).items():
                 totals[name] = totals.get(name, 0.0) + weight * score
         pers = {name: "questions" if name.startswith("j") else "masks" for name in totals}
         return {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_weights', 'choose_weights', 'strip_wrappers']
 
-# %% ../../nbs/media/04_weights.ipynb #10511db9
+# %% ../../nbs/media/04_weights.ipynb #699e45d4
 import argparse
 import pickle
 import re
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.errors import UserError, unknown_name
+from .torchscript import read_torchscript
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,8 @@ def _load(path: Path, start: bytes) -> Any:
 
     if start[8:9] == b"{":
         return load_file(path)
+    if start.startswith(b"PK") and (scripted := read_torchscript(path)) is not None:
+        return scripted
     with torch.serialization.safe_globals(_harmless()), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # hints about formats that are then refused
         return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
@@ -47,7 +50,7 @@ def read_weights(
     path: str | Path,
     lone: str | None = None,  # the key under which to give a file that holds just one tensor
 ) -> dict[str, Any]:
-    """The dictionary in a PyTorch or safetensors file, with its tensors on the CPU."""
+    """The dictionary in a PyTorch, TorchScript or safetensors file, with its tensors on the CPU."""
     path = Path(path)
     try:
         with path.open("rb") as file:

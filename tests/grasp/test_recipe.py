@@ -1,0 +1,291 @@
+import csv
+import json
+import shutil
+import time
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import assert_agree, cli, column, spawn, succeed
+from torch import nn
+
+import researchkit as rk
+from researchkit.core.errors import UserError
+from researchkit.grasp.clip import ClipImage, ClipText
+from researchkit.grasp.config import GraspConfig
+from researchkit.grasp.labels import Label
+from researchkit.grasp.model import GraspNetwork
+from researchkit.grasp.recipe import Grasp
+from researchkit.grasp.rectangles import to_corners
+from researchkit.grasp.tabletop import tabletop
+from researchkit.media.weights import read_weights
+
+QUIET = {"steps": 2, "eval_every": 0, "log_every": 1, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    return Grasp.example(tmp_path_factory.mktemp("grasp") / "data")
+
+
+@pytest.fixture(scope="module")
+def make(example):
+    return lambda out=None, **settings: rk.learner(
+        "grasp", out=out, **{"data": example.data} | example.settings | QUIET | settings
+    )
+
+
+@pytest.fixture(scope="module")
+def run(make, tmp_path_factory):
+    return make(tmp_path_factory.mktemp("run"), steps=4, eval_every=2).run().config.out
+
+
+def predict(run, image, out, *flags, text="the red hammer"):
+    return cli("grasp", "predict", run, image, "--text", text, "--out", out, *flags)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 500), (2000, 9), (90, 160)])
+def test_photos_of_any_size(run, tmp_path, size):
+    Image.effect_noise(size, 60).save(tmp_path / "photo.jpg")
+    succeed(predict(run, tmp_path / "photo.jpg", tmp_path / "g.json"))
+    grasps = json.loads((tmp_path / "g.json").read_text())["grasps"]
+    assert grasps and Image.open(tmp_path / "g.png").size == size
+    assert [one["score"] for one in grasps] == sorted((one["score"] for one in grasps), reverse=True)
+    for one in grasps:
+        assert (
+            0 <= one["x"] < size[0] and 0 <= one["y"] < size[1] and -90 <= one["angle"] <= 90 and one["width"] > 0
+        )
+        np.testing.assert_allclose(one["corners"], to_corners(list(one.values())[:5]), atol=1e-3)
+
+
+def test_a_photo_is_turned_upright(run, example, tmp_path):
+    model, upright = rk.load(run), Image.open(example.data / "0001.png")
+    (exif := Image.Exif())[274] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    forms = (tmp_path / "turned.png", Image.open(tmp_path / "turned.png"), np.array(upright))
+    assert all(model.predict(form, "a block").grasps == model.predict(upright, "a block").grasps for form in forms)
+
+
+def test_odd_sentences_and_flags(run, example, tmp_path):
+    photo, out = example.data / "0001.png", tmp_path / "g.json"
+    assert "only its beginning" in succeed(predict(run, photo, out, text="the very " * 5000 + "red one")).out
+    succeed(predict(run, photo, out, text="红色的 $x^$ \udcff"))
+    for outcome, expected in [
+        (predict(run, photo, out, text=" "), "sentence is empty"),
+        (predict(run, photo, tmp_path / "g.png"), "give a .json file or a folder"),
+        (predict(run, example.data / "grasps.csv", out), "not an image"),
+        (predict(run, photo, out, "--intrinsics", 1, 1, 1, 1), "needs --depth"),
+        (predict(run, photo, out, "--depth", photo), "colour picture"),
+        (cli("grasp", "predict", run, "--text", "it", "--out", out), "IMAGE is missing"),
+    ]:
+        assert outcome.status == 2 and expected in outcome.err
+
+
+def test_a_pose_from_depth(run, example, tmp_path):
+    Image.fromarray(np.full((16, 32), 500, np.uint16)).save(tmp_path / "depth.png")
+    flags = ("--depth", tmp_path / "depth.png", "--intrinsics", 100, 100, 32, 16, "--jaw", 7, "--count", 1)
+    succeed(predict(run, example.data / "0001.png", tmp_path / "g.json", *flags))
+    (grasp,) = json.loads((tmp_path / "g.json").read_text())["grasps"]
+    assert grasp["pose"]["position"] == pytest.approx(
+        [(grasp["x"] - 32) / 200, (grasp["y"] - 16) / 200, 0.5], abs=1e-5
+    )
+    assert grasp["pose"]["opening"] == pytest.approx(grasp["width"] / 200, abs=1e-5) and grasp["height"] == 7
+
+
+def test_many_photos(run, example, tmp_path):
+    for number, name in enumerate(["a/x.png", "b/x.png", "y.png"]):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(example.data / f"000{number}.png", tmp_path / "in" / name)
+    (tmp_path / "in/broken.jpg").write_bytes(b"no")
+    facts = predict(run, tmp_path / "in", tmp_path / "out", "--json").json()
+    assert (facts["images"], len(facts["skipped"]), len(list((tmp_path / "out").iterdir()))) == (3, 1, 6)
+    succeed(predict(run, tmp_path / "in", tmp_path / "all.json"))
+    assert (
+        json.loads((tmp_path / "out/y.json").read_text())
+        in json.loads((tmp_path / "all.json").read_text())["images"]
+    )
+
+
+def test_eval_agrees_with_validation_and_with_its_table(run, example, tmp_path):
+    flags = ("--data", example.data, "--pasted", 4, "--per-sample", tmp_path / "s.csv", "--json")
+    scores = cli("grasp", "eval", run, *flags).json()
+    for name in ("j1", "j5", "mask_iou"):
+        assert scores[name] == pytest.approx(column(run, f"val/{name}")[4], abs=1e-6)
+    rows = list(csv.DictReader((tmp_path / "s.csv").open()))
+    assert len(rows) == scores["samples"] + scores["pasted"]["questions"] and scores["protocol"] == "exact"
+    assert all(row["text"] != row["swapped_text"] != "" for row in rows)
+    assert rk.load(run, "best:val/j1") and rk.load(run, "best:val/mask_iou")
+    assert "has no test samples" in cli("grasp", "eval", run, *flags, "--split", "test").err
+
+
+def test_seen_and_unseen(run, example, tmp_path):
+    for name in ("seen", "unseen"):
+        shutil.copytree(example.data, tmp_path / name)
+    flags = ("--data", tmp_path, "--split", "test", "--pasted", 0, "--limit", 8, "--protocol", "lgd", "--json")
+    scores = cli("grasp", "eval", run, *flags).json()
+    seen, unseen = scores["seen"]["mask_iou"], scores["unseen"]["mask_iou"]
+    assert scores["seen"]["questions"] + scores["unseen"]["questions"] == 8
+    assert scores["harmonic"]["mask_iou"] == pytest.approx(2 * seen * unseen / (seen + unseen or 1))
+
+
+def test_two_stages_end_in_a_guided_model(make, example, tmp_path):
+    first = make(tmp_path / "mask", outputs="mask").run()
+    assert list(first.validate())[:3] == ["val/loss", "val/mask", "val/mask_iou"]
+    second = make(tmp_path / "both", init_from=tmp_path / "mask", mask_guided=True, depth=True)
+    photo, depth = example.data / "0001.png", example.data / "0001_depth.png"
+    before = first.model.eval()(*(inputs := (255 * torch.rand(1, 3, 32, 64), ["it"], torch.tensor([0]))))
+    after = second.model.eval()(*inputs, torch.ones(1, 32, 64))
+    torch.testing.assert_close(after[:, :1], before)
+    with torch.no_grad():
+        second.model.proj.txt.bias[-1] = -50  # nothing is inside the mask, so every grasp map is flat
+    assert second.model(*inputs, torch.ones(1, 32, 64))[:, 1:].std() == 0
+    assert first.predict(photo, "it").grasps == [] and second.predict(photo, "it", depth=depth).grasps
+    with pytest.raises(UserError, match="trained with depth"):
+        second.predict(photo, "it")
+
+
+def test_depth_alone_can_find_the_object(make, tmp_path):
+    scenes = [tabletop(np.random.default_rng(seed), 1, (64, 32)) for seed in range(40)]
+    blind = [
+        Label("it", s.targets[0].grasps, Image.new("RGB", (64, 32)), s.targets[0].mask, s.depth) for s in scenes
+    ]
+    settings = {"dataset": blind, "data": (), "outputs": "mask", "steps": 60, "lr": 1e-2, "log_every": 0}
+    learn = make(tmp_path, depth=True, val_percent=20, decoder_layers=0, **settings).run()
+    assert learn.validate()["val/mask_iou"] > 0.3  # a fixed guess on these black photos gets about 0.1
+
+
+def test_the_reference_recipe_trains_on_batches_of_one(example, tmp_path):
+    settings = GraspConfig.small_network | {"epochs": 0.1, "batch_size": 1, "device": "cpu"}
+    learn = rk.learner("grasp", preset="crog-reference", data=example.data, out=tmp_path, **settings).run()
+    assert learn.config.decay_at == (35 * len(learn.dls.train),)
+    assert learn.model.backbone.visual.bn1.num_batches_tracked == learn.step
+    assert {grasp["height"] for grasp in rk.load(tmp_path).predict(example.data / "0001.png", "it").grasps} == {20}
+    learn.dls.show_batch()
+
+
+def test_frozen_parts_stay_as_they_were(make, tmp_path):
+    learn = make(tmp_path, freeze_text=True, head_norm="frozen")
+    before = {name: value.clone() for name, value in learn.model.state_dict().items()}
+    changed = {name for name, value in learn.run().model.state_dict().items() if not value.equal(before[name])}
+    assert "neck.aggr.0.weight" in changed and not [name for name in changed if "running" in name]
+    assert all(".connect." in name for name in changed if name.startswith("backbone."))
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "test_vit"])
+def test_timm_encoders(name):
+    network = GraspNetwork(
+        GraspConfig(outputs="grasps", **GraspConfig.small_network | {"image_encoder": name}).to_dict()
+    )
+    maps = network.eval().backbone.visual(torch.zeros(1, 3, 64, 96))
+    assert [level.shape[1:] for level in maps] == [
+        (c, 64 // s, 96 // s) for c, s in zip(network.backbone.visual.channels, (8, 16, 32), strict=True)
+    ]
+    with pytest.raises(UserError, match="resnet81"):
+        GraspNetwork(GraspConfig(image_encoder="resnet81").to_dict())
+
+
+def test_own_network_and_loss(make, example, tmp_path):
+    class Plain(nn.Conv2d):
+        def forward(self, images, sentences, owners, depth):
+            return super().forward(images / 255)[owners]
+
+    def squared(raw, targets, focus):
+        return (raw - targets).square().mean((1, 2, 3))
+
+    make(tmp_path, model=Plain(3, 5, 4, 4), loss=squared, steps=8, lr=0.05).run()
+    assert column(tmp_path, "own")[8] < column(tmp_path, "own")[1]
+    assert rk.load(tmp_path, model=Plain(3, 5, 4, 4)).predict(example.data / "0001.png", "it").grasps
+
+
+def test_clip_from_torchscript_starts_a_run(make, tmp_path):
+    class Holder(nn.Module):
+        def forward(self, x):
+            return x
+
+    towers = ClipText(500, 8, 16, 1, 1, 24).state_dict() | {"input_resolution": torch.tensor(224)}
+    towers |= {
+        f"visual.{k}": v for k, v in ClipImage(4, (1, 2, 1, 1), 2, 2, 24).state_dict().items() if "connect" not in k
+    }
+    clip = Holder()
+    for name, value in towers.items():
+        *path, leaf = name.split(".")
+        owner = clip
+        for part in path:
+            owner = owner._modules.setdefault(part, Holder())
+        owner.register_buffer(leaf, value.half() if value.is_floating_point() else value)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(clip, torch.zeros(1)).save(tmp_path / "RN50.pt")
+    succeed(cli("grasp", "import", tmp_path / "RN50.pt", "--out", tmp_path / "clip"))
+    learn = rk.learner(
+        "grasp", data=make().config.data, init_from=tmp_path / "clip", max_tokens=8, width=8, input_size=64
+    )
+    for name in ("visual.layer2.1.conv2.weight", "text_projection"):
+        assert learn.model.backbone.get_parameter(name).equal(towers[name].half().float())
+
+    with zipfile.ZipFile(tmp_path / "odd.pt", "w") as archive:
+        archive.writestr("odd/constants.pkl", b"")
+        archive.writestr("odd/data.pkl", f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.")
+    with pytest.raises(UserError, match="could run code"):
+        read_weights(tmp_path / "odd.pt")
+    torch.save({"weight": torch.zeros(1)}, tmp_path / "other.pt")
+    assert "neither a CROG" in cli("grasp", "import", tmp_path / "other.pt", "--out", tmp_path / "no").err
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_one_shard_serves_two_processes_and_their_scores_are_exact(run, example, tmp_path):
+    shards, flags = tmp_path / "shards", ("--config", run / "config.yaml", "--data", tmp_path / "shards")
+    assert (
+        spawn("grasp", "prepare", "--data", example.data, "--out", shards, "--json", processes=2).json()["shards"]
+        == 1
+    )
+    succeed(cli("grasp", "train", *flags, "--out", tmp_path / "one"))
+    succeed(spawn("grasp", "train", *flags, "--out", tmp_path / "two", processes=2))
+    assert_agree(tmp_path / "two", tmp_path / "one")
+    command = ("grasp", "eval", run, "--data", shards, "--split", "all", "--pasted", 5, "--json")
+    assert spawn(*command, processes=2).json() == cli(*command).json()
+
+
+@pytest.mark.slow
+def test_the_full_model_takes_a_step(example):
+    learn = rk.learner("grasp", preset="crog", data=example.data, limit=2, batch_size=2, max_val_batches=0)
+    before = {name: value.flatten()[-8:].clone() for name, value in learn.model.named_parameters()}
+    assert sum(parameter.numel() for parameter in learn.model.parameters()) == 147_112_290
+    assert learn.dls.train.one_batch().micro_batches[0]["samples"]["image"].shape == (2, 3, 416, 416)
+    learn.fit(1)
+    for name in ("backbone.visual.conv1.weight", "backbone.ln_final.weight", "decoder.norm.bias", "proj.txt.bias"):
+        after = learn.model.get_parameter(name).flatten()[-8:]
+        assert after.isfinite().all() and not after.equal(before[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_batch_norm_is_synchronised_on_gpus(run, tmp_path):
+    flags = (
+        "grasp",
+        "train",
+        "--config",
+        run / "config.yaml",
+        "--device",
+        "cuda",
+        "--precision",
+        "fp32",
+        "--no-tf32",
+    )
+    flags += ("--encoder-norm", "batch", "--head-norm", "batch")
+    succeed(cli(*flags, "--out", tmp_path / "one"))
+    succeed(spawn(*flags, "--out", tmp_path / "two", processes=2))
+    assert_agree(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_tiny_learns_real_tools(shared, tmp_path):
+    data, started = shared / "data/grasp/grasp_tools", time.process_time()
+    succeed(cli("grasp", "train", "--preset", "tiny", "--data", data, "--out", tmp_path))
+    seconds, scores = time.process_time() - started, cli("grasp", "eval", tmp_path, "--data", data, "--json").json()
+    print(f"{seconds:.0f} CPU seconds; photos {scores['j1']:.2f}; pasted {scores['pasted']}")
+    assert scores["j1"] >= 0.7 and scores["pasted"]["j1"] >= 0.65 and scores["pasted"]["j1_swapped"] <= 0.15
