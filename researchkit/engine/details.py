@@ -109,7 +109,7 @@ def _draw_field(field: _Field, top: Any, bottom: Any) -> None:
     )
     top.set_title(title, size=8, color="red" if flags else "black", parse_math=False)
     if len(finite := values[np.isfinite(values)].clip(-1e9, 1e9)):
-        top.hist(finite, bins=24, range=(finite.min() - 1e-3, finite.max() + 1e-3), log=True)
+        top.hist(finite, bins=24, range=(finite.min() - 1e-3, finite.max() + 1e-3), log=len(finite) > 1000)
     top.tick_params(labelsize=7)
     bottom.set_axis_off()
     if array.ndim > 2 and array.size:
