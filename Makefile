@@ -17,13 +17,14 @@ test-all: test quarto
 test-gpu: $(VENV)/.installed-dev
 	pytest -m gpu
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-dev
 	python benchmarks/engine_overhead.py
 	python benchmarks/epoch_plan.py
 	python benchmarks/encoder_head.py
 	python benchmarks/encoder_batch_bytes.py
 	python benchmarks/groupdiff_cache.py
 	python benchmarks/views_speed.py
+	python benchmarks/grasp_geometry.py
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme

@@ -55,7 +55,7 @@ def _stack(values: list[Any]) -> Any:
     if len(shapes := {array.shape for array in arrays}) > 1:
         largest = np.max(list(shapes), axis=0)
         arrays = [np.pad(array, [(0, missing) for missing in largest - array.shape]) for array in arrays]
-    stacked = torch.from_numpy(np.stack(arrays))
+    stacked = torch.from_numpy(np.stack(arrays)).contiguous()  # as a worker delivers it; kernels depend on layout
     return stacked.float() if stacked.dtype == torch.float64 else stacked  # MPS has no float64
 
 # %% ../../nbs/engine/03_feeds.ipynb #a8042547

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['redact', 'describe_environment', 'source_files']
 
-# %% ../../nbs/engine/13_provenance.ipynb #14438713
+# %% ../../nbs/engine/13_provenance.ipynb #1102a0eb
 import os
 import platform
 import re
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -48,10 +49,15 @@ def _git_commit(folder: Path) -> str | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
 
+# %% ../../nbs/engine/13_provenance.ipynb #2b29c7aa
+@cache
+def _libraries() -> dict[str, str]:
+    """Read once: it takes most of a second, and a process keeps the versions that it has imported."""
+    return {about["Name"]: about["Version"] for found in distributions() if "Name" in (about := found.metadata)}
+
 # %% ../../nbs/engine/13_provenance.ipynb #963434ad
 def describe_environment(world: World) -> dict[str, Any]:
     """Versions, hardware, command and commit."""
-    libraries = {found.name: found.version for found in distributions() if found.name}
     return {
         "researchkit": researchkit.__version__,
         "python": platform.python_version(),
@@ -64,7 +70,7 @@ def describe_environment(world: World) -> dict[str, Any]:
         "processes": world.size,
         "command": redact(shlex.join(sys.orig_argv)),
         "git_commit": _git_commit(Path.cwd()),
-        "libraries": dict(sorted(libraries.items())),
+        "libraries": dict(sorted(_libraries().items())),
     }
 
 # %% ../../nbs/engine/13_provenance.ipynb #6eb13413

@@ -77,6 +77,9 @@ class ClipImage(nn.Module):
             channels = 4 * inner
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
         self.attnpool = GridAttention(grid, channels, heads, out)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):  # keeps the signal's size, even if the norms are frozen from the start
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> list[Tensor]:
         for conv, norm in ((self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)):

@@ -79,6 +79,7 @@ class Architecture(Settings):
     mlp_width: Positive = 2048  # of the decoder's MLPs
     dropout: Share = 0.1  # in the decoder
     head_norm: Literal["batch", "frozen", "group"] = "batch"  # in the neck and the projector
+    activation: Literal["relu", "gelu"] = "relu"  # in the neck, the decoder and the projector
     outputs: Literal["auto", "both", "grasps", "mask"] = "auto"  # auto: a mask too, if the data has masks
     mask_guided: bool = False  # propose grasps only inside the predicted mask
     skip: bool = False  # feed stride-8 image features to the projector
@@ -152,7 +153,7 @@ class GraspConfig(Architecture, Reading, TrainConfig):
         if self.reference and (self.flip or self.rotation or self.zoom or self.jitter or self.paste):
             raise UserError("reference has no augmentation; use --preset crog-reference, or --no-reference")
 
-# %% ../../nbs/grasp/00_config.ipynb #dcaf3fce
+# %% ../../nbs/grasp/00_config.ipynb #11338f68
 _CROG: dict[str, Any] = {"epochs": 50, "batch_size": 24, "optimizer": "adam", "lr": 1e-4, "weight_decay": 0.0}
 _CROG |= {"schedule": "multistep", "decay_epochs": (35,), "log_every": 100, "eval_every": 2500, "save_every": 2500}
 
@@ -168,6 +169,7 @@ _TINY: dict[str, Any] = {
         "coarse_width": 128,
     },
     **{"decoder_layers": 1, "heads": 2, "mlp_width": 96, "dropout": 0.0, "skip": True, "dense": True},
+    **{"activation": "gelu", "eps": 1e-6},
     **{"flip": True, "rotation": 180, "zoom": 0.4, "jitter": 0.2, "paste": 3, "val_percent": 20},
     **{"steps": 1500, "batch_size": 4, "lr": 3e-3, "betas": (0.9, 0.98), "weight_decay": 0.05, "clip_norm": 5.0},
     **{"schedule": "linear", "warmup_steps": 40, "eval_every": 250, "save_every": 250},

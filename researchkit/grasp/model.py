@@ -170,6 +170,16 @@ class Projector(nn.Module):
 MASK_THRESHOLD = 0.35
 OUTPUTS = {"both": range(5), "grasps": range(1, 5), "mask": range(1)}  # of mask, quality, sin, cos and width
 
+# %% ../../nbs/grasp/07_model.ipynb #6cb85e79
+def _finish_head(parts: list[Any], settings: Mapping[str, Any]) -> None:
+    if not settings["reference"]:
+        for parameter in parts[-1].txt.parameters():
+            parameter.detach().mul_(0.1)
+    if settings["activation"] == "gelu":
+        for parent in [module for part in filter(None, parts) for module in part.modules()]:
+            for name in [name for name, child in parent.named_children() if isinstance(child, nn.ReLU)]:
+                setattr(parent, name, nn.GELU())
+
 # %% ../../nbs/grasp/07_model.ipynb #aac93213
 class GraspNetwork(nn.Module):
     """Photos and sentences to raw maps [Q, outputs, H / 4, W / 4]."""
@@ -185,6 +195,7 @@ class GraspNetwork(nn.Module):
         self.decoder = Decoder(*sizes) if settings["decoder_layers"] else None
         groups, skip = len(OUTPUTS[settings["outputs"]]), visual.channels[0] * settings["skip"]
         self.proj = Projector(width, sentence, groups, norm, skip, settings["mask_guided"])
+        _finish_head([self.neck, self.decoder, self.proj], settings)
         self.register_buffer("pixel_range", 255 * torch.tensor([visual.mean, visual.std])[..., None, None], False)
         self.frozen_norms = [visual] * (settings["encoder_norm"] == "frozen") + [self.neck, self.proj] * (
             norm == "frozen"

@@ -94,9 +94,9 @@ def batch_picture(batch: Batch, most: int, jaw: float | None) -> Picture:
 
 # %% ../../nbs/grasp/20_recipe.ipynb #0ecc5717
 def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Picture]:
-    """The model's answers to up to eight fixed samples."""
+    """The model's answers to up to four fixed samples."""
     rows, pictures, captions = data.splits["val" if len(data.splits["val"]) else "train"], [], []
-    for row in rows[limited(len(rows), 8)]:
+    for row in rows[limited(len(rows), 4)]:
         try:
             scene = open_scene(label := data.catalogue.label(row), depth)
             answer = model.predict(scene.image, label.sentence, 1, depth=np.asarray(scene.depth) if depth else None)
@@ -133,7 +133,8 @@ class _Verbs(Recipe[GraspConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "freeze_text": False, "max_tokens": 6}
-        settings |= {"batch_size": 4, "paste": 1, "warmup_steps": 2, "val_percent": 25, "lr": 1e-3}
+        settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_percent": 22, "lr": 3e-4}
+        settings |= {"schedule": "constant"}
         data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
         return Example(data, settings, (str(data / "0000.png"), "--text", "the red hammer"), "grasps.json")
 

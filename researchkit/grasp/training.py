@@ -104,7 +104,10 @@ class GraspFeed(Feed):
         """Photos are stacked, and questions are laid end to end; `owners` gives the photo of each."""
         by_question = ("targets", "focus", "masked")
         batch = super().collate([{k: v for k, v in sample.items() if k not in by_question} for sample in samples])
-        batch |= {key: torch.from_numpy(np.concatenate([sample[key] for sample in samples])) for key in by_question}
+        batch |= {
+            key: torch.from_numpy(np.concatenate([sample[key] for sample in samples])).contiguous()
+            for key in by_question
+        }
         owners = [number for number, sample in enumerate(samples) for _ in sample["sentences"]]
         return batch | {"owners": torch.tensor(owners), "sentences": sum(batch["sentences"], [])}
 

@@ -297,7 +297,7 @@ def test_real_samples(shared):
     on_object = []
     for row in range(0, len(catalogue), 3):
         (target,) = open_scene(catalogue.label(row)).targets
-        # The object lies between the fingers, so they are off it. With the angle's sign or the sides mixed up, not so.
+        # The fingers start off the object. With the angle's sign mixed up, they would often be on it.
         x, y, width, _, angle = target.grasps[:, :, None].transpose(1, 0, 2)
         for sign in (1, -1):
             reach = width / 2 * np.array([-1, 1])

@@ -131,6 +131,14 @@ def test_seen_and_unseen(run, example, tmp_path):
     assert scores["harmonic"]["mask_iou"] == pytest.approx(2 * seen * unseen / (seen + unseen or 1))
 
 
+def test_pasted_scenes_depend_on_the_row_alone(make):
+    first, second = (make(paste=2, input_size=96, workers=workers).dls.train for workers in (0, 1))
+    later = list(second.between(0, 4))[3].micro_batches[0]["samples"]  # from a worker whose caches are warm
+    alone = first.one_batch(3).micro_batches[0]["samples"]
+    assert len(alone["sentences"]) > len(alone["image"]) and alone.pop("sentences") == later.pop("sentences")
+    torch.testing.assert_close(alone, later, rtol=0, atol=0, check_stride=True)
+
+
 def test_two_stages_end_in_a_guided_model(make, example, tmp_path):
     first = make(tmp_path / "mask", outputs="mask").run()
     assert list(first.validate())[:3] == ["val/loss", "val/mask", "val/mask_iou"]
