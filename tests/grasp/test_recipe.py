@@ -110,7 +110,7 @@ def test_many_photos(run, example, tmp_path):
 
 
 def test_eval_agrees_with_validation_and_with_its_table(run, example, tmp_path):
-    flags = ("--data", example.data, "--pasted", 4, "--per-sample", tmp_path / "s.csv", "--json")
+    flags = ("--data", example.data, "--pasted", 12, "--per-sample", tmp_path / "s.csv", "--json")
     scores = cli("grasp", "eval", run, *flags).json()
     for name in ("j1", "j5", "mask_iou"):
         assert scores[name] == pytest.approx(column(run, f"val/{name}")[4], abs=1e-6)
@@ -175,7 +175,7 @@ def test_the_reference_recipe_trains_on_batches_of_one(example, tmp_path):
 
 
 def test_frozen_parts_stay_as_they_were(make, tmp_path):
-    learn = make(tmp_path, freeze_text=True, head_norm="frozen")
+    learn = make(tmp_path, freeze_text=True, head_norm="frozen", image_encoder="clip")
     before = {name: value.clone() for name, value in learn.model.state_dict().items()}
     changed = {name for name, value in learn.run().model.state_dict().items() if not value.equal(before[name])}
     assert "neck.aggr.0.weight" in changed and not [name for name in changed if "running" in name]
