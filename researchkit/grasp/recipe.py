@@ -133,7 +133,7 @@ class _Verbs(Recipe[GraspConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "freeze_text": False, "max_tokens": 6}
-        settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_percent": 22, "lr": 3e-4}
+        settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_percent": 22, "lr": 5e-5}
         settings |= {"schedule": "constant", "image_encoder": "test_resnet", "pretrained": False}
         data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
         return Example(data, settings, (str(data / "0000.png"), "--text", "the red hammer"), "grasps.json")

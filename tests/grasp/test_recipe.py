@@ -149,7 +149,7 @@ def test_two_stages_end_in_a_guided_model(make, example, tmp_path):
     torch.testing.assert_close(after[:, :1], before)
     with torch.no_grad():
         second.model.proj.txt.bias[-1] = -50  # nothing is inside the mask, so every grasp map is flat
-    assert second.model(*inputs, torch.ones(1, 32, 64))[:, 1:].std() == 0
+    assert second.model(*inputs, torch.ones(1, 32, 64))[:, 1:].unique().numel() == 1
     assert first.predict(photo, "it").grasps == [] and second.predict(photo, "it", depth=depth).grasps
     with pytest.raises(UserError, match="trained with depth"):
         second.predict(photo, "it")
