@@ -22,11 +22,11 @@ from ..show.curves import loss_picture
 from ..show.grids import captioned
 from ..show.report import Section
 
-# %% ../../nbs/grasp/21_demo.ipynb #ee39bcdc
+# %% ../../nbs/grasp/21_demo.ipynb #1312559c
 DEMO_SETTINGS: dict[str, Any] = GraspConfig.small_network | {
     **{"image_width": 8, "text_width": 32, "sentence_width": 32, "width": 32, "fine_width": 16, "coarse_width": 32},
-    **{"freeze_image": False, "freeze_text": False, "encoder_norm": "batch", "backbone_lr_scale": 1.0},
-    **{"input_size": 128, "decoder_layers": 0, "max_tokens": 8, "val_percent": 10, "jitter": 0.1, "zoom": 0.1},
+    **{"freeze_image": False, "freeze_text": False, "encoder_norm": "batch", "backbone_lr_scale": 0.2},
+    **{"input_size": 128, "mlp_width": 32, "max_tokens": 8, "val_percent": 10, "jitter": 0.1, "zoom": 0.1},
     **{"steps": 900, "batch_size": 8, "lr": 4e-3, "eval_every": 300},
 }
 

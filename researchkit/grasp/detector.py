@@ -54,6 +54,7 @@ class Answer:
         """The photo with the answer drawn on it, its longer side brought to `longest`."""
         size = fitted(self.image.size, (longest, longest)) if longest else self.image.size
         image, rectangles = self.image, transform(self.rectangles, stretch(self.image.size, size))
+        rectangles = rectangles[self.scores >= self.scores.max(initial=0) / 10]
         if self.mask is not None:
             image = Image.composite(image, image.point(lambda value: value * 0.6), Image.fromarray(self.mask))
         return draw_grasps(draw_grasps(image.resize(size), rectangles[1:], "#ffb300"), rectangles[:1])

@@ -173,6 +173,7 @@ class _Siblings:
 
 # %% ../../nbs/grasp/10_sources.ipynb #d96fc7c9
 def _numbers(text: str, columns: int) -> Floats:
+    text = text.replace('"', "").replace("\N{MINUS SIGN}", "-")
     rows = [re.split(r"[;\s]+", line.strip("; \t")) for line in text.split("\n") if line.strip("; \t")]
     rows = [
         row[0].split(",") if len(row) == 1 else [cell.rstrip(",").replace(",", ".") for cell in row] for row in rows

@@ -275,7 +275,15 @@ def test_packing_resumes_and_damaged_shards_are_listed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["1.5;2;30;4;5", "1,5;2;30;4;5;\n\n", "1.5,2,30,4,5", "1.5\t2\t30\t4\t5", "1.5, 2, 30, 4, 5"]
+    "text",
+    [
+        "1.5;2;30;4;5",
+        "1,5;2;30;4;5;\n\n",
+        "1.5,2,30,4,5",
+        '"1.5";"2";"30";"4";"5"',
+        "1.5\t2\t30\t4\t5",
+        "1.5, 2, 30, 4, 5",
+    ],
 )
 def test_label_lines_as_other_programs_save_them(text):
     assert parse_jacquard(text).tolist() == [[1.5, 2, 4, 5, -30]]
