@@ -297,6 +297,7 @@ def test_16_bits_follow_float32_and_resume(case, tmp_path, device, precision):
     assert_near(tmp_path / "broken", tmp_path / "whole", 0 if device == "cpu" else 0.01)
 
 
+@pytest.mark.slow
 @devices
 def test_a_compiled_run_agrees_and_resumes_uncompiled(case, tmp_path, device):
     torch.compiler.reset()

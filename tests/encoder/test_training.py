@@ -54,6 +54,7 @@ def test_a_checkpoint_from_two_processes_resumes_on_one_and_on_three(small, exam
         assert loss == pytest.approx(column(whole, "photos/loss")[step] + 0.5 * column(whole, "clips/loss")[step])
 
 
+@pytest.mark.slow
 def test_the_other_verbs_and_a_frozen_backbone_on_two_processes(small, example, trained, tmp_path):
     def commands(out):
         data = ("--data", example.data)
