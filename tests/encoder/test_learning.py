@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import time
 
-import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
@@ -66,5 +65,5 @@ def test_base_takes_a_step_on_an_image_and_a_clip(example, tmp_path):
     before = [parameter.detach().clone() for parameter in learn.wrapper.parameters()]
     assert learn.dls.train.one_batch().micro_batches[0]["videos/codec"]["patches"].shape == (1, 2048, 3, 14, 14)
     learn.fit(1)
-    assert learn.step == 1 and np.isfinite(float(learn.loss))
+    assert learn.step == 1 and all(parameter.isfinite().all() for parameter in learn.wrapper.parameters())
     assert not any(torch.equal(*pair) for pair in zip(before, learn.wrapper.parameters(), strict=True))
