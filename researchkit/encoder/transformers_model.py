@@ -20,6 +20,9 @@ class OVEncoderConfig(PretrainedConfig):
 
     model_type = "researchkit_encoder"
 
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+
 # %% ../../nbs/encoder/22_transformers_model.ipynb #c659c63e
 class OVEncoderModel(PreTrainedModel):
     """OneVision-Encoder. The arguments of `forward` are those of `ViT`."""

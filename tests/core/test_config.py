@@ -45,7 +45,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ("steps: true", "steps cannot be True"),
         ("betas: [0.9]", "betas cannot be"),
         ("betas: [true, 0.9]", "betas cannot be"),
-        ("optimizer: lion", "'adamw', 'adam' or 'sgd'"),
+        ("optimizer: lion", "'adamw', 'adam', 'sgd' or"),
         ("data:\n\t- photos", "line 2.*spaces, not tabs"),
         ("- lr", "setting: value"),
         ("lr: !!python/object/apply:os.getcwd []", "line 1"),
