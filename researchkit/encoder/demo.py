@@ -73,7 +73,7 @@ def write_example(folder: Path) -> Example:
         "batch_size": 10,
     }
     settings |= {"intermediate_size": 32, "schedule": "constant", "warmup_steps": 2}
-    settings["lr"] = 2e-5  # so that the steps that fp16 skips while it finds its scale change little
+    settings["lr"] = 3e-6  # fp16 skips five steps while it finds its scale, and must still stay near float32
     return Example(folder, settings, (str(clip), str(clip.with_suffix(".png"))), "features.npy")
 
 # %% ../../nbs/encoder/29_demo.ipynb #7e9bca53
