@@ -6,7 +6,7 @@
 __all__ = ['OpenSet', 'open_entry', 'leaving_out', 'require_labels', 'apportion', 'with_limit', 'paths_of', 'find_sets',
            'open_sets']
 
-# %% ../../nbs/encoder/12_datasets.ipynb #20aa5d9d
+# %% ../../nbs/encoder/12_datasets.ipynb #5328e089
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ import numpy as np
 from ..core.errors import UserError
 from ..core.randomness import keyed_rng
 from .config import DataSet, EncoderConfig
-from .listings import SPLITS, Listing, Reading, list_data, list_items
+from .listings import Listing, Reading, list_data, list_items
 from .patches import Indices
 from .stores import Samples
 from ..engine.opening import refuse_inside_data
@@ -25,6 +25,7 @@ from ..engine.plans import limited
 from ..engine.world import World
 from ..media.file_lists import FileList
 from ..media.folders import held_out
+from ..media.splits import SPLITS
 
 # %% ../../nbs/encoder/12_datasets.ipynb #41eba65b
 @dataclass(frozen=True)

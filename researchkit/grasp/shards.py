@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_id', 'read_shards', 'photo_member', 'packed']
 
-# %% ../../nbs/grasp/12_shards.ipynb #9738213d
+# %% ../../nbs/grasp/12_shards.ipynb #061cda94
 import hashlib
 import io
 import json
@@ -23,7 +23,7 @@ from ..core.errors import Unreadable
 from .anything import from_anything_rows, official_splits, sentence_in
 from .config import Reading
 from .labels import File, Label, Member, checked_label, open_scene, read_array, reading
-from .sources import Entries, Entry, Found, Source, split_named
+from .sources import Entries, Entry, Found, Source, entry_split
 from ..media.shards import ShardIndex
 from ..media.tables import decode_text
 
@@ -107,12 +107,12 @@ def _entry(members: _Members, sample: int) -> Entry:
             raise members.lacking(sample, role)
     key, masked = members.index.key(sample), bool(members.extension(sample, "mask"))
     if named := re.fullmatch(r"(?:(.*)/)?(([0-9a-f]{64})(?:_\d+){1,2})", key):
-        return Entry(named[2], named[3], split_named(named[1] or ""), "", masked)
+        return Entry(named[2], named[3], entry_split(named[1] or ""), "", masked)
     info = members.info(sample)
     id = sample_id(info) if "sample_id" in info or "img_path" in info else key
     scene = info.get("scene") or "".join(re.findall(r"^([0-9a-f]{64})_", id)) or info.get("img_path")
     scene = scene or hashlib.sha256(members.needed(sample, "image").data).hexdigest()[:32]
-    return Entry(id, str(scene), split_named(str(info.get("split", ""))), str(info.get("category", "")), masked)
+    return Entry(id, str(scene), entry_split(str(info.get("split", ""))), str(info.get("category", "")), masked)
 
 # %% ../../nbs/grasp/12_shards.ipynb #b24fde85
 def _absent(names: list[str]) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'open_folders', 'open_dataset', 'usual_tokenizer', 'open_original', 'open_data']
 
-# %% ../../nbs/groupdiff/01b_data.ipynb #b4b27e59
+# %% ../../nbs/groupdiff/01b_data.ipynb #af6fb936
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +18,7 @@ from .sources import DatasetSource, FolderSource, Source, Survey, survey, survey
 from .tokenizers import open_tokenizer
 from ..media.file_lists import FileList
 from ..media.folders import held_out, scan_class_folders
+from ..media.splits import split_named
 
 # %% ../../nbs/groupdiff/01b_data.ipynb #f6068daa
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def open_folders(config: GroupDiffConfig) -> Data:
 def open_dataset(config: GroupDiffConfig, dataset: Any) -> Data:
     """A user's data set, or a dictionary with one under `train` and perhaps one under `val`."""
     given = dataset if isinstance(dataset, Mapping) else {"train": dataset}
-    splits = {"val": ()} | {
-        "val" if name in ("valid", "validation") else name: items for name, items in given.items()
-    }
+    splits = {"val": ()} | {split_named(str(name)) or name: items for name, items in given.items()}
     if config.data or config.val_data:
         raise UserError("give either data or a dataset, not both")
     if splits.keys() - {"test"} != {"train", "val"}:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['held_out', 'ClassFolders', 'scan_class_folders', 'FileList', 'expand_paths']
 
-# %% ../../nbs/media/03_folders.ipynb #e59036f4
+# %% ../../nbs/media/03_folders.ipynb #8563ca90
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -20,6 +20,7 @@ from ..core.errors import UserError
 from .file_lists import FileList
 from .images import IMAGE_SUFFIXES
 from .paths import Folder, add_file, expand_paths, is_litter, walk
+from .splits import split_named
 
 # %% ../../nbs/media/03_folders.ipynb #65538704
 _all_ = ["FileList", "expand_paths"]
@@ -30,10 +31,8 @@ class _Group(NamedTuple):
     name: str  # of the class
     folder: Folder
 
-# %% ../../nbs/media/03_folders.ipynb #0f0f851c
+# %% ../../nbs/media/03_folders.ipynb #618548a2
 _Ignored = list[tuple[str, str]]
-_SPLITS = dict.fromkeys(["train", "training"], "train") | dict.fromkeys(["test", "testing"], "test")
-_SPLITS |= dict.fromkeys(["val", "valid", "validation"], "val")
 _CONTAINERS = {"images", "imgs", "img", "videos"}  # names that say nothing about the class
 
 # %% ../../nbs/media/03_folders.ipynb #184bc3af
@@ -82,18 +81,14 @@ def _trees(patterns: Sequence[str], suffixes: Collection[str], ignored: _Ignored
         raise _nothing_in(empty[0], suffixes, ignored)
     return trees
 
-# %% ../../nbs/media/03_folders.ipynb #417721da
-def _split_named(name: str) -> str | None:
-    return _SPLITS.get(name.lower())
-
 # %% ../../nbs/media/03_folders.ipynb #b8e15868
 def _holds_splits(folder: Folder) -> bool:
-    splits = {_split_named(child.name) for child in folder.folders}
+    splits = {split_named(child.name) for child in folder.folders}
     if splits == {"val", "test"}:
         raise UserError(f"{folder.path} has no train folder; add one, or give one of the folders inside it")
     if "train" not in splits:
         return False
-    train = next(child for child in folder.folders if _split_named(child.name) == "train")
+    train = next(child for child in folder.folders if split_named(child.name) == "train")
     return splits != {"train", None} or (len(train.folders) > 1 and not _is_class(train))
 
 # %% ../../nbs/media/03_folders.ipynb #d128dca7
@@ -114,7 +109,7 @@ def _tree_groups(tree: Folder, known: Collection[str], ignored: _Ignored) -> lis
         _pass_over_loose(tree, ignored)
         groups: list[_Group] = []
         for child in tree.folders:
-            if split := _split_named(child.name):
+            if split := split_named(child.name):
                 groups += _split_groups(split, child, tree.name, ignored)
             else:
                 _pass_over(child, "not inside a train, val or test folder", ignored)
@@ -126,7 +121,7 @@ def _tree_groups(tree: Folder, known: Collection[str], ignored: _Ignored) -> lis
         return _tree_groups(tree.folders[0], known, ignored)
     groups, names = [], {child.name for child in tree.folders}
     for child in tree.folders:
-        split = _split_named(child.name)
+        split = split_named(child.name)
         if split and any(inner.name in names for inner in child.folders):  # as in {cat, dog, val/cat}
             groups += _split_groups(split, child, tree.name, ignored)
         else:
@@ -136,7 +131,7 @@ def _tree_groups(tree: Folder, known: Collection[str], ignored: _Ignored) -> lis
 # %% ../../nbs/media/03_folders.ipynb #792546aa
 def _groups(trees: list[Folder], known: Collection[str], ignored: _Ignored) -> Iterator[_Group]:
     def are_splits(names: list[str]) -> bool:
-        splits = {_split_named(name) for name in names} - {None}
+        splits = {split_named(name) for name in names} - {None}
         return "train" in splits and len(splits) > 1
 
     def is_class(tree: Folder) -> bool:
@@ -148,9 +143,9 @@ def _groups(trees: list[Folder], known: Collection[str], ignored: _Ignored) -> I
     inside_splits = are_splits([tree.path.parent.name for tree in trees])
     class_parents = {tree.path.parent for tree in trees if is_class(tree)} if len(trees) > 1 else set()
     for tree in trees:
-        if named_splits and (split := _split_named(tree.name)):
+        if named_splits and (split := split_named(tree.name)):
             yield from _split_groups(split, tree, Folder(tree.path.parent).name, ignored)
-        elif inside_splits and (split := _split_named(tree.path.parent.name)):
+        elif inside_splits and (split := split_named(tree.path.parent.name)):
             yield _Group(split, tree.name, tree)
         elif tree.path.parent in class_parents and not _holds_splits(tree):
             yield _Group("train", tree.name, tree)
@@ -171,7 +166,7 @@ def _label(group: _Group, labels: dict[str, int], ignored: _Ignored) -> int | No
         _pass_over(group.folder, "a test file outside the training classes", ignored)
         return None
     listed = ", ".join(list(labels)[:12]) + (", …" if len(labels) > 12 else "")
-    if _split_named(group.folder.name) or group.name != group.folder.name:
+    if split_named(group.folder.name) or group.name != group.folder.name:
         raise UserError(f"{group.folder.path} has no class folders; sort its files into folders named {listed}")
     raise UserError(
         f"{group.folder.path}: the class {group.name!r} has validation files but no training files; "

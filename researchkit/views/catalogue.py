@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Catalogue', 'find_scenes']
 
-# %% ../../nbs/views/09_catalogue.ipynb #dc9218c0
+# %% ../../nbs/views/09_catalogue.ipynb #bf16fe83
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from ..media.file_lists import FileList
 from ..media.images import IMAGE_SUFFIXES
 from ..media.paths import Folder, add_file, composed, expand_paths, is_litter, natural_key, walk
 from ..media.shards import ShardIndex
+from ..media.splits import split_in, split_named
 from ..media.video import VIDEO_SUFFIXES, Video
 from .scenes import Film, Photos, Scene
 
 # %% ../../nbs/views/09_catalogue.ipynb #025b2ad0
 _SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".tar"}
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _Skipped = list[tuple[str, str]]
 
 
@@ -50,7 +50,7 @@ def _trees(patterns: Sequence[str | Path], ignored: _Skipped) -> list[tuple[str,
         else:
             add_file(loose.setdefault(path.parent, Folder(path.parent)), path, _SUFFIXES, ignored)
     if len(trees) == 1 and not loose:
-        while not trees[0].sizes and len(trees[0].folders) == 1 and trees[0].folders[0].name.lower() not in _SPLITS:
+        while not trees[0].sizes and len(trees[0].folders) == 1 and not split_named(trees[0].folders[0].name):
             trees = trees[0].folders
         return [("", trees[0])]
     if len(loose) == 1:
@@ -81,6 +81,7 @@ class Catalogue:
     files: FileList  # all photos, scene by scene, then the videos and the shards
     photo_starts: NDArray[np.int64]  # where in `files` each photo folder begins, and where the last ends
     shards: ShardIndex
+    shard_splits: Sequence[str | None]  # what the name of each shard says
     ignored: _Skipped
 
     def __len__(self) -> int:
@@ -99,10 +100,9 @@ class Catalogue:
         return str(self.scenes.path(row)) if sample < 0 else self.shards.name(sample)
 
     def split(self, row: int) -> str:
-        """The split that a scene's folders name; `train` if they name none."""
-        return next(
-            (_SPLITS[part] for part in self.scenes.name(row).lower().split("/") if part in _SPLITS), "train"
-        )
+        """The split that a scene's shard or folders name; `train` if they name none."""
+        shard, parts = self.scenes.labels[row], self.scenes.name(row).split("/")
+        return (shard >= 0 and self.shard_splits[shard]) or next(filter(None, map(split_named, parts)), "train")
 
     def identity(self) -> dict[str, Any]:
         """What a copy of the data shares with it."""
@@ -135,4 +135,6 @@ def find_scenes(patterns: Sequence[str | Path], cache_dir: Path | None = None) -
     if not (scenes := albums + videos + samples):
         example = "".join(f" ({path}: {reason})" for path, reason in ignored[:1])
         raise UserError(f"no scenes in {', '.join(map(str, patterns))}{example}; give videos, photos or tar shards")
-    return Catalogue(FileList.of(scenes), FileList.of(photos + videos + tars), np.array(starts), shards, ignored)
+    files, named = FileList.of(photos + videos + tars), [split_in(Path(tar[1]).name) for tar in tars]
+    named = named if len(set(named)) > 1 or albums or videos else [None] * len(tars)
+    return Catalogue(FileList.of(scenes), files, np.array(starts), shards, named, ignored)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['survey', 'Split', 'Data', 'open_scenes', 'require_scenes', 'clip_sampler', 'open_data', 'ClipFeed']
 
-# %% ../../nbs/views/10_data.ipynb #aa7aadeb
+# %% ../../nbs/views/10_data.ipynb #89e9ba66
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +25,7 @@ from ..engine.plans import BlockShuffled, OnePass, Shuffled, limited
 from ..engine.world import World
 from ..media.contents import stamp_of
 from ..media.folders import held_out
+from ..media.splits import split_named
 from .catalogue import Catalogue, find_scenes
 from .clips import ClipSampler
 from .config import ViewsConfig
@@ -147,7 +148,8 @@ def _given_scene(dataset: Any, row: int) -> Scene:
 
 def _given(dataset: Any, val_share: float) -> Data:
     if isinstance(dataset, Mapping):
-        parts = {split: (part := dataset.get(split, ()), np.arange(len(part))) for split in ("train", "val")}
+        named = {split_named(str(name)): part for name, part in dataset.items()}
+        parts = {split: (part := named.get(split, ()), np.arange(len(part))) for split in ("train", "val")}
     else:
         val = limited(len(dataset), int(val_share * len(dataset)))
         parts = {"train": (dataset, np.setdiff1d(np.arange(len(dataset)), val)), "val": (dataset, val)}

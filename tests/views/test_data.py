@@ -12,7 +12,7 @@ from researchkit.core.errors import Unreadable, UserError
 from researchkit.engine.feeds import Row
 from researchkit.engine.plans import BlockShuffled
 from researchkit.engine.world import World
-from researchkit.media.shards import ShardWriter
+from researchkit.media.shards import ShardWriter, write_shard
 from researchkit.media.video import write_video
 from researchkit.views.camera_files import (
     read_index,
@@ -117,6 +117,15 @@ def test_shards_are_read_in_blocks(tmp_path):
     assert isinstance(feed.sampler, BlockShuffled) and sorted(feed.sampler(0)["samples"].indices) == list(range(7))
     assert names(data.splits["train"])[4] == "shard-000001.tar/clip4"
     assert feed.load(Row("samples", 6))["frames"].shape == (3, 16, 16, 3)
+
+
+def test_the_names_of_shards_are_splits(tmp_path):
+    write_video(tmp_path / "a.mp4", counting(6), 2)
+    clip, shards = {"mp4": (tmp_path / "a.mp4").read_bytes()}, tmp_path / "shards"
+    for name, count in {"k400-train-0": 5, "interval-1": 1, "k400-Valid-0": 3, "testing_0": 2}.items():
+        write_shard(shards / f"{name}.tar", [(f"clip{number}", clip) for number in range(count)])
+    assert [len(split) for split in opened(shards)[0].splits.values()] == [6, 3, 2, 11]
+    assert len(opened(shards / "testing_0.tar", val_share=0)[0].splits["train"]) == 2
 
 
 def test_unusable_scenes_are_named_and_stop_the_run_only_if_nothing_is_left(tmp_path):
