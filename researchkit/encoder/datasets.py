@@ -37,6 +37,7 @@ class OpenSet:
     classes: int  # 0 until an unlabelled set has been clustered
     class_names: list[str] | None = None
     ignored: list[tuple[str, str]] = field(default_factory=list)
+    hashed: bool = False  # whether a hash chose the validation samples
 
     @property
     def name(self) -> str:
@@ -94,14 +95,15 @@ def _open_set(
     def splits_of(found: Listing) -> dict[str, Samples]:
         return _splits_of(found, _labels_for(found, names, entry) if labelled else found.labels[:, :0], is_video)
 
-    splits, ignored = splits_of(listing), []
+    splits, ignored, hashed = splits_of(listing), [], False
     if validation:
         own = splits_of(validation)
         splits["val"] = own["val"] if len(own["val"]) else own["train"]
     elif not len(splits["val"]):
         splits = _with_validation(splits, val_share, labelled and names is not None)
+        hashed = len(splits["val"]) > 0
     if not labelled:
-        return OpenSet(entry, splits, 0)
+        return OpenSet(entry, splits, 0, hashed=hashed)
     classes = (
         len(names)
         if names
@@ -115,7 +117,7 @@ def _open_set(
             (samples.where(int(index)), "it has no class that is trained on") for index in np.flatnonzero(strays)
         ]
         splits[split] = samples.subset(~strays)
-    return OpenSet(entry, splits, classes, names, ignored)
+    return OpenSet(entry, splits, classes, names, ignored, hashed)
 
 # %% ../../nbs/encoder/12_datasets.ipynb #62c197d2
 def open_entry(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Answer', 'evaluate']
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #c0e62f0e
+# %% ../../nbs/encoder/20_evaluation.ipynb #67bff95d
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +30,7 @@ from .probes import knn_labels, train_probe
 from .stores import Samples
 from ..engine.opening import refuse_inside_data
 from ..engine.world import World
+from ..media.splits import NOTHING_HELD_OUT
 from ..media.tables import write_table
 
 # %% ../../nbs/encoder/20_evaluation.ipynb #18d7a64e
@@ -216,4 +217,6 @@ def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, A
     skipped |= {path: reason for found in sets for path, reason in found.ignored}
     listed = [{"path": path, "reason": reason} for path, reason in sorted(skipped.items())]
     protocol = " | ".join(words for _, words in judged)
+    if options.split == "val" and any(found.hashed for found in sets) and not model.description.get("hashed", True):
+        protocol += f"; {NOTHING_HELD_OUT}"
     return {**scores, "split": options.split, "samples": len(answers), "protocol": protocol, "skipped": listed}

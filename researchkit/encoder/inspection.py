@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['inspect_sets']
 
-# %% ../../nbs/encoder/27_inspection.ipynb #af617cb9
+# %% ../../nbs/encoder/27_inspection.ipynb #73adfc71
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from .patches import Pixels, central_crop
 from .stores import Samples
 from ..engine.recipe import Inspection
 from ..media.images import to_array
+from ..media.reading import read_each
 from ..media.video import Video
 from ..show.grids import labelled_rows
 
@@ -32,37 +32,24 @@ class _Look(NamedTuple):
     codec: str = ""
 
 
-def _look_at(samples: Samples, index: int) -> _Look | Unreadable:
-    try:
-        if not samples.is_video:
-            image = samples.image(index)
-            return _Look(to_array(central_crop(image, (64, 64)), 3), {"width": image.width, "height": image.height})
-        video = samples.video(index)
-        if isinstance(video, Video):
-            video.check()
-        middle = read_frames(video, np.array([len(video) // 2]), Inputs(video_size=64, video_fit="crop"))[0]
-        return _Look(
-            middle,
-            {"width": video.width, "height": video.height, "frames": len(video)},
-            getattr(video, "codec", ""),
-        )
-    except Unreadable as error:
-        return error
-
-# %% ../../nbs/encoder/27_inspection.ipynb #307e9e54
-def _look_at_all(samples: Samples) -> Iterator[_Look | Unreadable]:
-    with ThreadPoolExecutor(4) as pool:
-        for start in range(0, len(samples), 256):
-            yield from pool.map(partial(_look_at, samples), range(start, min(start + 256, len(samples))))
+def _look_at(samples: Samples, index: int) -> _Look:
+    if not samples.is_video:
+        image = samples.image(index)
+        return _Look(to_array(central_crop(image, (64, 64)), 3), {"width": image.width, "height": image.height})
+    video = samples.video(index)
+    if isinstance(video, Video):
+        video.check()
+    middle = read_frames(video, np.array([len(video) // 2]), Inputs(video_size=64, video_fit="crop"))[0]
+    measures: dict[str, float] = {"width": video.width, "height": video.height, "frames": len(video)}
+    return _Look(middle, measures, getattr(video, "codec", ""))
 
 # %% ../../nbs/encoder/27_inspection.ipynb #ff442001
 def _inspect_set(found: OpenSet, skipped: list[tuple[str, str]], shown: dict[str, list[Pixels]]) -> dict[str, Any]:
     splits, classes, codecs = Counter[str](), Counter[str](), Counter[str]()
     measures, colours, rows = defaultdict[str, list[float]](list), np.zeros(3), dict[str, list[Pixels]]()
     for split, samples in found.splits.items():
-        looks = (
-            tracked(_look_at_all(samples), len(samples), f"reading {found.name}, {split}") if len(samples) else ()
-        )
+        looks = read_each(partial(_look_at, samples), len(samples))
+        looks = tracked(looks, len(samples), f"reading {found.name}, {split}") if len(samples) else looks
         for labels, look in zip(samples.labels, looks, strict=True):
             if isinstance(look, Unreadable):
                 skipped.append((look.path, look.reason))

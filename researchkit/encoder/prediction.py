@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['write_features']
 
-# %% ../../nbs/encoder/21_prediction.ipynb #63f86e65
+# %% ../../nbs/encoder/21_prediction.ipynb #4fae2ecc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -23,24 +23,8 @@ from .config import PredictOptions
 from .embedder import Embedder, stacked_features, tokens_of
 from .listings import MEDIA_SUFFIXES
 from ..engine.world import World
-from ..media.paths import expand_paths, walk
+from ..media.paths import files_in
 from ..media.tables import write_table
-
-# %% ../../nbs/encoder/21_prediction.ipynb #116033af
-def _files(arguments: Sequence[Path]) -> list[tuple[Path, bool]]:
-    """Each file, and whether it was named itself."""
-    files = []
-    for argument in arguments:
-        for path in expand_paths([argument]):
-            if path.is_dir():
-                files += [(Path(name), False) for _, name, _ in walk(path, MEDIA_SUFFIXES, []).files()]
-            elif path == argument or path.suffix.lower() in MEDIA_SUFFIXES:
-                files.append((path, path == argument))
-    if not files:
-        raise UserError(
-            f"{arguments[0]} holds no images or videos" if arguments else "name the files to encode, after MODEL"
-        )
-    return files
 
 # %% ../../nbs/encoder/21_prediction.ipynb #016390f6
 def _rounds(
@@ -84,7 +68,11 @@ def write_features(model: Embedder, options: PredictOptions, out: Path, world: W
     """Write `out`, and return facts about it. All processes call this together."""
     if out.suffix != ".npy":
         raise UserError(f"{out}: features are written as a NumPy array; give a name that ends in .npy")
-    files, kept, skipped, shape = _files(options.files), list[Path](), [], tuple[int, ...]()
+    if not options.files:
+        raise UserError("name the files to encode, after MODEL")
+    if not (files := files_in(options.files, MEDIA_SUFFIXES)):
+        raise UserError(f"{options.files[0]} holds no images or videos")
+    kept, skipped, shape = list[Path](), [], tuple[int, ...]()
     with atomic_file(out) if world.is_main else nullcontext(Path(os.devnull)) as target, target.open("wb") as file:
         for path, result in _rounds(model, files, options, world):
             if isinstance(result, str):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_scores', 'score_cache', 'with_failures', 'ReadySet', 'prepare_set']
 
-# %% ../../nbs/encoder/14_preparation.ipynb #71827214
+# %% ../../nbs/encoder/14_preparation.ipynb #9a0ed85a
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..core.caches import ArrayCache, Chunk, Field
-from ..core.errors import Unreadable
+from ..core.errors import Unreadable, UserError
 from ..core.randomness import keyed_rng
 from .clusters import Teacher, Workshop, cluster_labels
 from .config import EncoderConfig
@@ -23,6 +23,7 @@ from .inputs import Inputs, score_video
 from .selection import Scores
 from .stores import Samples
 from ..engine.feeds import check_unreadable
+from ..engine.plans import limited
 from ..media.contents import content_digest
 from ..media.file_lists import FileList
 
@@ -39,6 +40,17 @@ def stored_scores(path: Path, grid: tuple[int, int, int]) -> Scores | None:
     scores = np.zeros(math.prod(grid), np.uint16)
     scores[indices] = 252 * 256 + keyed_rng(0, "stored indices").integers(1024, size=len(indices))
     return scores.reshape(grid)
+
+# %% ../../nbs/encoder/14_preparation.ipynb #84ce80c5
+def _refuse_smaller_grid(paths: list[str], grid: tuple[int, int, int]) -> None:
+    some = [paths[place] for place in limited(len(paths), 64)]
+    found = (stored_scores(Path(path), grid) for path in some)
+    chosen = {tuple(np.flatnonzero(scores).tolist()) for scores in found if scores is not None}
+    if len(chosen) >= 8 and (last := max(map(max, chosen))) < grid[0] * (grid[1] - 1) * (grid[2] - 1):
+        raise UserError(
+            f"{some[0]} and the other index files stop at patch {last} of {math.prod(grid)}, so they were made for "
+            "a smaller grid; set --video-size, --patch-size and --clip-frames as they were, or --no-stored-indices"
+        )
 
 # %% ../../nbs/encoder/14_preparation.ipynb #b6f7e616
 _SCORING = (
@@ -62,6 +74,7 @@ def score_cache(
     key["videos"] = samples.store.digest(samples.rows, shop.cache_dir, shop.world)
     listed = [samples.index_files[row] for row in samples.rows.tolist()] if stored and samples.index_files else []
     if any(listed):
+        _refuse_smaller_grid(list(filter(None, listed)), inputs.clip_grid)
         files = FileList.of([("", path, 0, 0) for path in listed])
         key["indices"] = content_digest(files, shop.cache_dir, shop.world.rank, shop.world.size)
 
@@ -116,4 +129,4 @@ def prepare_set(found: OpenSet, config: EncoderConfig, teacher: Teacher, shop: W
         classes, labels = cluster_labels(features, found.settings.classes, config.nearest_centres, shop)
         splits |= {split: replace(splits[split], labels=own) for split, own in labels.items()}
     caches = tuple(cache.path for cache in [*scores.values(), *features.values()])
-    return ReadySet(found.settings, splits, classes, found.class_names, found.ignored, scores, caches)
+    return ReadySet(found.settings, splits, classes, found.class_names, found.ignored, found.hashed, scores, caches)

@@ -232,7 +232,8 @@ class Encoder(_Verbs):
         return {split: identity_of(self.sets, split) for split in ("train", "val")}
 
     def describe_model(self) -> dict[str, Any]:
-        return describe(self.config, self.config.codec_ratio > 0 and any(one.is_video for one in self.found))
+        codec = self.config.codec_ratio > 0 and any(one.is_video for one in self.found)
+        return describe(self.config, codec) | {"hashed": all(one.hashed for one in self.found)}
 
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config

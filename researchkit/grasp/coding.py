@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'grasp_losses', 'reference_losses', 'all_five', 'Frame', 'as_inputs', 'as_targets', 'Peaks', 'Coding']
 
-# %% ../../nbs/grasp/08_coding.ipynb #27660c91
+# %% ../../nbs/grasp/08_coding.ipynb #77e9e31d
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,19 +16,18 @@ from PIL import Image
 from torch import Tensor
 
 from .maps import STRIDE, Maps, decode_maps, draw_maps, find_peaks, grasps_at, width_unit
-from .model import MASK_THRESHOLD, OUTPUTS
+from .model import MASK_THRESHOLD, OUTPUTS, PRIOR
 from .rectangles import Floats, transform
 from .reference import on_photo, reference_letterbox, reference_maps, resample
 from .scenes import PADDING, Scene, Size, Target, canvas_for, letterbox, scale_of, warp
 
 # %% ../../nbs/grasp/08_coding.ipynb #ede021e0
 NAMES = ("mask", "quality", "sin", "cos", "width")
-_PRIOR = -3.0
 
 
 def grasp_losses(raw: Tensor, targets: Tensor, focus: Tensor) -> dict[str, Tensor]:
     """Each term for each question, [Q]; `focus` is [Q, h, w]."""
-    entropy = F.binary_cross_entropy_with_logits(raw[:, :2] + _PRIOR, targets[:, :2], reduction="none")
+    entropy = F.binary_cross_entropy_with_logits(raw[:, :2] + PRIOR, targets[:, :2], reduction="none")
     errors = F.smooth_l1_loss(raw[:, 2:], targets[:, 2:], reduction="none", beta=0.25)
     focused = (errors * focus[:, None]).sum((2, 3)) / focus.sum((1, 2)).clamp(min=1e-3)[:, None]
     mask, quality = entropy[:, 0].mean((1, 2)), (entropy[:, 1] * (1 + 4 * targets[:, 1])).mean((1, 2))
@@ -116,7 +115,7 @@ class Coding:
 
     def activated(self, raw: Maps) -> Maps:
         """One question's raw outputs [5, h, w], in the units of its targets."""
-        squashed = 0.5 + 0.5 * np.tanh(np.nan_to_num(raw + (0 if self.reference else _PRIOR)) / 2)
+        squashed = 0.5 + 0.5 * np.tanh(np.nan_to_num(raw + (0 if self.reference else PRIOR)) / 2)
         return np.concatenate(
             [squashed[:2], np.nan_to_num(raw[2:4]), (squashed if self.reference else np.nan_to_num(raw))[4:]]
         )

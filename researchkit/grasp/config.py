@@ -81,7 +81,7 @@ class Architecture(Settings):
     head_norm: Literal["batch", "frozen", "group"] = "batch"  # in the neck and the projector
     activation: Literal["relu", "gelu"] = "relu"  # in the neck, the decoder and the projector
     outputs: Literal["auto", "both", "grasps", "mask"] = "auto"  # auto: a mask too, if the data has masks
-    mask_guided: bool = False  # propose grasps only inside the predicted mask
+    mask_guided: bool = False  # zero the grasp features outside the predicted mask
     skip: bool = False  # feed stride-8 image features to the projector
 
     reference: bool = False  # CROG's own targets, loss and decoding, flaws included
@@ -187,7 +187,7 @@ class PredictOptions(Settings):
     count: Positive = 5  # grasps for each photo, at most
     min_score: Share = 0.0  # leave out grasps that score lower
     jaw: Amount | None = None  # the fingers' width in the photo's pixels; by default as in the training data
-    depth: tuple[Path, ...] = ()  # a depth map for each photo, aligned with it
+    depth: tuple[Path, ...] = ()  # an aligned depth map for each photo, paired by name or else in order
     depth_scale: Amount | None = None  # metres in a unit of depth; by default 0.001 for integers, else 1
     intrinsics: tuple[float, ...] = ()  # FX FY CX CY in the photo's pixels; with --depth, adds 3D poses
 

@@ -165,24 +165,29 @@ class Data:
     catalogue: Catalogue
     splits: dict[str, Indices]  # train and val always; test, seen and unseen where they exist
     leaks: int = 0  # training samples that were left out because their scene is held out
+    hashed: tuple[str, ...] = ()  # the data's own names of the splits from which a hash took `val`, if one did
 
 
 def split_data(catalogue: Catalogue, options: Reading, training: bool = False) -> Data:
     """Follow the data's own splits, and hash what they leave open."""
     given = np.concatenate([source.entries.splits for source in catalogue.sources])
-    if training and len(np.unique(given)) == 1:  # all of it lies in one folder, whatever that is called
-        given = np.zeros_like(given)
-    chosen, scenes = {name: given == code for code, name in enumerate(SPLITS)}, catalogue.numbered("scenes")
+    lone = training and len(np.unique(given)) == 1  # all of it lies in one folder, whatever that is called
+    chosen, scenes = (
+        {name: given * (not lone) == code for code, name in enumerate(SPLITS)},
+        catalogue.numbered("scenes"),
+    )
     pool = chosen.pop("") | chosen["train"]
     leaking = pool & np.isin(scenes, scenes[~pool]) & (options.split_by == "scene")
+    hashed = tuple[str, ...]()
     if not chosen["val"].any():
         chosen["val"] = _hashed(catalogue, pool & ~leaking, scenes, options)
+        hashed = tuple(SPLITS[code] for code in np.unique(given[chosen["val"]]))
     chosen |= {
         "train": pool & ~leaking & ~chosen["val"],
         "test": chosen["test"] | chosen["seen"] | chosen["unseen"],
     }
     splits = {name: np.flatnonzero(rows) for name, rows in chosen.items() if rows.any() or name in ("train", "val")}
-    return Data(catalogue, splits, int(leaking.sum()))
+    return Data(catalogue, splits, int(leaking.sum()), hashed)
 
 # %% ../../nbs/grasp/13_data.ipynb #8e726797
 def training_data(

@@ -125,7 +125,7 @@ class Detecting(nn.Module):
         """The best grasps for what `text` names."""
         sentence, camera = _sentence(self, text), _camera(self, intrinsics, depth is not None)
         photo, file = _as_photo(image), Path(depth) if isinstance(depth, str | os.PathLike) else depth
-        scene = Scene(photo, (), None if file is None else read_depth(file, photo.size, depth_scale))
+        scene = Scene(photo, (), None if file is None else read_depth(file, photo.size, depth_scale, bool(camera)))
         (raw,), frame = self.ask(scene, [sentence])
         if not np.isfinite(raw).all():
             raise UserError(
@@ -141,6 +141,8 @@ class Detecting(nn.Module):
 # %% ../../nbs/grasp/18_detector.ipynb #d8428378
 def _sentence(model: Detecting, text: str | None) -> str:
     if not model.description["language"]:
+        if text and text != NO_LANGUAGE:
+            warnings.warn("the sentence was not read: this model's training data had no language", stacklevel=3)
         return NO_LANGUAGE
     if not isinstance(text, str) or not any(character.isalnum() for character in text):
         raise UserError('the sentence is empty; say what to grasp, as in --text "the red screwdriver"')

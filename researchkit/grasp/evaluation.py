@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Swaps', 'Result', 'evaluate']
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #1b333d43
+# %% ../../nbs/grasp/19_evaluation.ipynb #09a141f2
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,6 +27,7 @@ from .labels import Label, open_scene
 from .metrics import PROTOCOLS, Protocol, harmonic, score_question
 from .pasting import Paster
 from .scenes import Scene
+from ..media.splits import NOTHING_HELD_OUT
 from ..media.tables import write_table
 
 # %% ../../nbs/grasp/19_evaluation.ipynb #920489e2
@@ -131,22 +132,27 @@ def _summary(results: Sequence[Result]) -> dict[str, Any]:
     return summary | ({"harmonic": harmonic(_means(groups["seen"]), _means(groups["unseen"]))} if both else {})
 
 # %% ../../nbs/grasp/19_evaluation.ipynb #a97a7083
-def _chosen_rows(model: Detecting, options: EvalOptions) -> tuple[Catalogue, Indices]:
+def _chosen_rows(model: Detecting, options: EvalOptions) -> tuple[Catalogue, Indices, list[str]]:
     given = {name: value for name in Reading.hints() if (value := getattr(options, name)) not in (None, ())}
     reading = Reading().updated(model.description.get("reading", {})).updated(given)
     catalogue = open_catalogue(options.data, reading, options.cache_dir)
-    splits = split_data(catalogue, reading).splits | {"all": np.arange(len(catalogue))}
+    hashed, wanted = model.description.get("hashed", [""]), options.split in ("train", "val")
+    data = split_data(catalogue, reading, training=wanted and catalogue.entry(0).split in hashed)
+    splits, notes = data.splits | {"all": np.arange(len(catalogue))}, []
+    if wanted and data.hashed and not hashed:
+        notes = [NOTHING_HELD_OUT] * (options.split == "val")
+        splits |= {options.split: np.union1d(splits["train"], splits["val"])} if options.val_percent is None else {}
     if not len(rows := splits.get(options.split, np.arange(0))):
         present = ", ".join(name for name, members in splits.items() if len(members))
         raise UserError(f"{options.data[0]} has no {options.split} samples; give --split with one of: {present}")
-    return catalogue, rows[limited(len(rows), options.limit)]
+    return catalogue, rows[limited(len(rows), options.limit)], notes
 
 # %% ../../nbs/grasp/19_evaluation.ipynb #94d2f2aa
 def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, Any]:
     """The scores of a split. All processes call this together."""
     for written in filter(None, (options.per_sample, options.cache_dir)):
         refuse_inside_data(written, options.data)
-    catalogue, rows = _chosen_rows(model, options)
+    catalogue, rows, notes = _chosen_rows(model, options)
     shares = world.together(lambda: _own_share(model, catalogue, rows, options, world))
     results = sorted(
         (result for some, _ in shares for result in some), key=lambda r: (r.group == "pasted", r.number)
@@ -161,4 +167,5 @@ def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, 
         )
         write_table(options.per_sample, ["sample", "group", "text", "swapped_text", *names], table)
     listed = [{"path": path, "reason": reason} for path, reason in skipped.items()]
-    return {"protocol": options.protocol, "split": options.split, **_summary(results), "skipped": listed}
+    facts = {"protocol": options.protocol, "split": options.split, **_summary(results), "skipped": listed}
+    return facts | ({"notes": notes} if notes else {})

@@ -143,15 +143,26 @@ def read_mask(mask: File | Image.Image | list[list[float]], size: Size, value: i
         return _at_size(inside.astype(np.uint8) * 255, size, mask)
 
 # %% ../../nbs/grasp/09_labels.ipynb #bfb57224
-def read_depth(depth: File | Image.Image | NDArray[Any], size: Size, scale: float | None = None) -> Image.Image:
-    """Depth in metres, in mode "F", with 0 where it is unknown. `scale` is the metres in one stored unit."""
+def read_depth(
+    depth: File | Image.Image | NDArray[Any],
+    size: Size,
+    scale: float | None = None,  # the metres in one stored unit
+    absolute: bool = False,  # whether the unit matters, as it does for a pose but not for the network
+) -> Image.Image:
+    """Depth in metres, in mode "F", with 0 where it is unknown."""
     in_memory = isinstance(depth, Image.Image | np.ndarray)
     values = np.asarray(depth) if isinstance(depth, Image.Image | np.ndarray) else read_array(depth)
     with reading(name := "the depth map" if in_memory else depth, "a depth map"):
         if values.ndim == 3 and values.shape[2] != 1:
             raise Unreadable(name, "it is a colour picture; give the measured depth, as a 16-bit PNG, TIFF or .npy")
         metres = values.reshape(values.shape[:2]) * (scale or (1.0 if values.dtype.kind == "f" else 0.001))
-        return _at_size(np.where((metres > 0) & (metres < 1e9), metres, 0).astype(np.float32), size, name)
+        known = (metres > 0) & (metres < 1e9)
+        if absolute and not scale and known.any() and (values.itemsize == 1 or np.median(metres[known]) > 20):
+            found = (
+                "it has only 8 bits" if values.itemsize == 1 else f"it reads as {np.median(metres[known]):.0f} m"
+            )
+            raise Unreadable(name, f"{found}, so its unit is unclear; give --depth-scale, 0.001 for millimetres")
+        return _at_size(np.where(known, metres, 0).astype(np.float32), size, name)
 
 # %% ../../nbs/grasp/09_labels.ipynb #aa681098
 def read_photo(image: File | Image.Image) -> Image.Image:

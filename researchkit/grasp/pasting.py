@@ -69,7 +69,13 @@ def cuttable(catalogue: Catalogue, rows: Indices) -> dict[str, list[int]]:
         kinds[catalogue.entry(row).category].append(row)
     return dict(sorted(kinds.items())) if len(kinds) > 1 else {}
 
-# %% ../../nbs/grasp/15_pasting.ipynb #1c128617
+# %% ../../nbs/grasp/15_pasting.ipynb #7387207f
+def _is_neutral(before: str, after: str) -> bool:
+    words, rest = (re.findall(r"\w+", part.lower()) for part in (before, after))
+    articles = [place for place, word in enumerate(words) if word in ("the", "a", "an", "this", "that")]
+    return articles == [len(words) - 1] and rest in ([], ["please"]) and not points_somewhere(before)
+
+
 def shared_patterns(examples: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """The text before and after the name, from pairs of (sentence, category)."""
     users, everyone = defaultdict(set), set()
@@ -78,7 +84,7 @@ def shared_patterns(examples: Iterable[tuple[str, str]]) -> list[tuple[str, str]
         if named := re.fullmatch(rf"(.*?)\b{re.escape(category)}\b(.*)", sentence, re.IGNORECASE):
             users[named[1], named[2]].add(category)
     common = [pattern for pattern, kinds in users.items() if len(kinds) >= max(3, len(everyone) / 3)]
-    common = [pattern for pattern in common if any(pattern) and not points_somewhere(" ".join(pattern))]
+    common = [pattern for pattern in common if _is_neutral(*pattern)]
     return sorted({*common, ("the ", ""), ("", "")}) if common else []
 
 # %% ../../nbs/grasp/15_pasting.ipynb #f60df389

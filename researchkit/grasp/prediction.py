@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['write_prediction']
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #e28af97b
+# %% ../../nbs/grasp/18a_prediction.ipynb #3b19ba06
+import os
+import re
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +23,54 @@ from ..core.progress import reporting
 from .config import PredictOptions
 from .detector import Answer, Detecting
 from ..media.images import IMAGE_SUFFIXES
-from ..media.paths import expand_paths, walk
+from ..media.paths import files_in
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #116033af
-def _files(patterns: tuple[Path, ...], suffixes: tuple[str, ...]) -> list[Path]:
-    files: list[Path] = []
-    for path in expand_paths(patterns):
-        inside = [Path(file) for _, file, _ in walk(path, suffixes, []).files()] if path.is_dir() else [path]
-        if not inside:
-            raise UserError(f"{path} holds no {suffixes[0]} or similar files; give photos, or a folder of them")
-        files += inside
-    return files
-
-
+# %% ../../nbs/grasp/18a_prediction.ipynb #4d97462e
 def _stems(photos: list[Path]) -> list[str]:
     counts = Counter(photo.stem.casefold() for photo in photos)
     return [photo.stem + f".{n}" * (counts[photo.stem.casefold()] > 1) for n, photo in enumerate(photos, start=1)]
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #0c345714
+# %% ../../nbs/grasp/18a_prediction.ipynb #a01e6483
 _MARK = "researchkit overlay"
+_SIGNS = {".png": re.escape(_MARK.encode()), ".json": rb'(?s)^\{\s*"image": .*"text": .*"size": .*"grasps": '}
 
 
-def _write_overlay(answer: Answer, path: Path, inputs: set[Path]) -> Path:
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError, KeyError), path.open("rb") as file:
+        return bool(re.search(_SIGNS[path.suffix], file.read(2**16 if path.suffix == ".json" else 256)))
+    return False
+
+# %% ../../nbs/grasp/18a_prediction.ipynb #0c345714
+def _write_overlay(answer: Answer, path: Path, inputs: set[Path], with_json: bool) -> Path:
     def taken(path: Path) -> bool:
-        return path.resolve() in inputs or (path.is_file() and _MARK.encode() not in path.read_bytes()[:256])
+        return path.resolve() in inputs or (path.is_file() and not _is_ours(path))
 
-    while taken(path):
+    while taken(path) or (with_json and taken(path.with_suffix(".json"))):
         path = path.with_suffix(".overlay.png")
     (mark := PngInfo()).add_text("Software", _MARK)
     with atomic_file(path) as partial:
         answer.overlay().save(partial, pnginfo=mark, compress_level=3)
     return path
+
+# %% ../../nbs/grasp/18a_prediction.ipynb #116033af
+def _files(patterns: tuple[Path, ...], suffixes: tuple[str, ...]) -> list[Path]:
+    files = [path for path, named in files_in(patterns, suffixes) if named or not _is_ours(path)]
+    if patterns and not files:
+        raise UserError(f"{patterns[0]} holds no {suffixes[0]} or similar files; give such files, or their folder")
+    return files
+
+# %% ../../nbs/grasp/18a_prediction.ipynb #58a6583d
+def _distinctive(files: list[Path]) -> list[str]:
+    stems = [file.stem.casefold() for file in files]
+    start, end = (len(os.path.commonprefix([stem[::way] for stem in stems])) for way in (1, -1))
+    return [stem[start : len(stem) - end] for stem in stems]
+
+
+def _paired(photos: list[Path], depths: list[Path]) -> list[Path]:
+    if depths and len(depths) != len(photos):
+        raise UserError(f"there are {len(photos)} photos and {len(depths)} depth maps; give one for each")
+    wanted, by_name = _distinctive(photos), dict(zip(_distinctive(depths), depths, strict=True))
+    return [by_name[name] for name in wanted] if sorted(wanted) == sorted(by_name) else depths
 
 # %% ../../nbs/grasp/18a_prediction.ipynb #655368da
 def _record(
@@ -71,6 +91,7 @@ def _record(
     record = {"image": str(photo), "text": options.text, "size": answer.image.size, "grasps": answer.grasps}
     notes = [str(warning.message) for warning in caught if str(warning.message).startswith("the sentence")]
     box = {} if answer.mask is None else {"mask_box": Image.fromarray(answer.mask).getbbox()}
+    record |= {"depth": str(depth)} if depth else {}
     return record | box | ({"notes": notes} if notes else {}), answer
 
 # %% ../../nbs/grasp/18a_prediction.ipynb #f29476a4
@@ -78,19 +99,15 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
     """Predict for every photo, write the results, and say what was written."""
     if not options.images:
         raise UserError("IMAGE is missing; give a photo, or a folder of photos, after the model")
-    photos, depths = (
-        _files(options.images, IMAGE_SUFFIXES),
-        _files(options.depth, (".png", ".tif", ".tiff", ".npy")),
-    )
-    if depths and len(depths) != len(photos):
-        raise UserError(f"there are {len(photos)} photos and {len(depths)} depth maps; give one for each, in order")
+    photos = _files(options.images, IMAGE_SUFFIXES)
+    depths = _paired(photos, _files(options.depth, (".png", ".tif", ".tiff", ".npy")))
     if (
         (to_file := out.suffix.lower() == ".json") == out.is_dir()
         and out.exists()
         or out.suffix.lower() in IMAGE_SUFFIXES
     ):
         raise UserError(f"--out cannot be {out}; give a .json file or a folder, and the picture goes with it")
-    single, inputs = photos == list(options.images[:1]), {path.resolve() for path in photos + depths}
+    single, inputs = photos == [options.images[0].expanduser()], {path.resolve() for path in photos + depths}
     records, skipped, folder = list[dict[str, Any]](), [], out.with_suffix("") if to_file else out
     with reporting(None if single else "predicting", len(photos)) as report:
         for number, (photo, stem) in enumerate(zip(photos, _stems(photos), strict=True)):
@@ -102,9 +119,8 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
                 skipped.append({"path": error.path, "reason": error.reason})
                 continue
             records.append(record)
-            overlay = _write_overlay(
-                answer, out.with_suffix(".png") if single and to_file else folder / f"{stem}.png", inputs
-            )
+            wanted = out.with_suffix(".png") if single and to_file else folder / f"{stem}.png"
+            overlay = _write_overlay(answer, wanted, inputs, with_json=not to_file)
             if not to_file:
                 write_json(overlay.with_suffix(".json"), record)
             report(number + 1)

@@ -183,7 +183,11 @@ class Grasp(_Verbs):
             "architecture": values_of(self.config, Architecture),
             "reading": values_of(self.config, Reading),
         }
-        return settings | {"jaw": self.survey.jaw, "language": self.survey.language}
+        return settings | {
+            "jaw": self.survey.jaw,
+            "language": self.survey.language,
+            "hashed": list(self.data.hashed),
+        }
 
     def build_wrapper(self, model: Any) -> GraspLoss:
         if isinstance(model, Detector):

@@ -314,7 +314,15 @@ def _row(record: Record) -> list[float]:
     rectangle = [record.number(column) for column in _NUMBERS]
     if min(rectangle[2:4]) <= 0:
         raise record.error("width and height must be above 0")
+    if max(rectangle[:4]) <= 1:
+        raise record.error("x, y, width and height are all 1 or less; write pixels, not shares of the photo")
     return rectangle
+
+# %% ../../nbs/grasp/10_sources.ipynb #f5b55476
+def _refuse_radians(file: Path, angles: set[float]) -> None:
+    if sum(angle != round(angle) for angle in angles) >= 5 and max(map(abs, angles)) <= 3.1416:
+        remedy = "write degrees (if they are degrees, add 180 to one of them)"
+        raise UserError(f"{file}: all its angles lie within ±3.14, as radians do; {remedy}")
 
 # %% ../../nbs/grasp/10_sources.ipynb #50ce5ea6
 def _table_items(found: Found, file: Path, split: str) -> Iterator[_Item]:
@@ -323,6 +331,7 @@ def _table_items(found: Found, file: Path, split: str) -> Iterator[_Item]:
         with found.skipping():
             row = record, _row(record)
             questions[os.path.abspath(record.path("image")), " ".join(record["text"].split())].append(row)
+    _refuse_radians(file, {row[4] for rows in questions.values() for _, row in rows})
     for (image, text), rows in sorted(questions.items()):
         given = {column: record for record, _ in rows for column, cell in record.cells.items() if cell}
         files = {column: given[column].path(column) for column in ("mask", "depth") if column in given}

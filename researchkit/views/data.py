@@ -99,6 +99,7 @@ class Data:
     splits: dict[str, Split]  # train, val, test and all
     skipped: list[tuple[str, str]] = field(default_factory=list)  # scenes, with the reason
     ignored: list[tuple[str, str]] = field(default_factory=list)  # other files
+    hashed: bool = False  # whether a hash chose the validation scenes
 
 # %% ../../nbs/views/10_data.ipynb #8abd127d
 def _hold_out(catalogue: Catalogue, rows: NDArray[np.int64], share: float) -> NDArray[np.bool_]:
@@ -120,12 +121,12 @@ def open_scenes(
     skipped = [(catalogue.location(row), reason) for row, reason in sorted(reasons.items())]
     usable = np.setdiff1d(np.arange(len(catalogue)), list(reasons))
     named = np.array([catalogue.split(row) for row in usable], dtype="U5")
-    if "val" not in named:
+    if hashed := "val" not in named:
         train = np.flatnonzero(named == "train")
         named[train[_hold_out(catalogue, usable[train], val_share)]] = "val"
     rows = {split: usable[named == split] for split in ("train", "val", "test")} | {"all": usable}
     splits = {split: Split(members, catalogue.open, catalogue) for split, members in rows.items()}
-    return Data(splits, skipped, catalogue.ignored)
+    return Data(splits, skipped, catalogue.ignored, hashed and "val" in named)
 
 # %% ../../nbs/views/10_data.ipynb #57509c53
 def require_scenes(data: Data, split: str, paths: Sequence[Path]) -> Split:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'Outcome', 'carried_over', 'Scorer', 'evaluate']
 
-# %% ../../nbs/views/16_evaluation.ipynb #092666b1
+# %% ../../nbs/views/16_evaluation.ipynb #58851b3f
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ from ..core.errors import Unreadable, UserError
 from ..core.progress import tracked
 from ..engine.opening import refuse_inside_data
 from ..engine.world import World
+from ..media.splits import NOTHING_HELD_OUT
 from ..media.tables import write_table
 from ..media.video import VIDEO_SUFFIXES
 from .camera_files import read_index, true_poses
@@ -241,10 +242,14 @@ def _plan(
     data = open_scenes(
         options.data, ClipSampler(2, fps) if whole else usual, trained["val_share"], options.cache_dir, world
     )
+    if unsplit := data.hashed and not trained.get("hashed", True) and not whole and options.split != "test":
+        rows = np.union1d(data.splits["train"].rows, data.splits["val"].rows)
+        data.splits[options.split] = replace(data.splits["all"], rows=rows)
     scenes = require_scenes(data, "all" if whole else options.split, options.data)
     if not options.index:
         scenes = scenes.limited(options.limit)
         words = f"{options.split} scenes; {options.targets} of {clips.num_frames} frames at {fps:g} fps held out"
+        words += f"; {NOTHING_HELD_OUT}" if unsplit and options.split == "val" else ""
         return scenes, lambda number: _middle_task(scenes, number, clips, options.targets), words, data.skipped
     index = read_index(options.index)
     keys = [next((alias for alias in _aliases(scenes.name(n)) if alias in index), "") for n in range(len(scenes))]

@@ -70,7 +70,7 @@ class Views(Recipe[ViewsConfig]):
         return {split: self.data.splits[split].identity() for split in ("train", "val")}
 
     def describe_model(self) -> dict[str, Any]:
-        return describe(self.config)
+        return describe(self.config) | {"hashed": self.data.hashed}
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Synthesizer:

@@ -81,6 +81,8 @@ def test_eval_splits_and_mistakes(trained, example):
 
     assert evaluate("--data", example.data, "--split", "all").json()["samples"] == 32
     assert "no test samples" in evaluate("--data", example.data, "--split", "test").err
+    assert "training scores" in evaluate("--data", example.data / "train", "--val-share", 0.3).json()["protocol"]
+    assert "training scores" not in evaluate("--data", example.data).json()["protocol"]
     assert "have no labels" in evaluate("--data", example.data / "train/up").err
 
 

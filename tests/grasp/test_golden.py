@@ -171,6 +171,27 @@ def test_the_originals_split(golden):
     assert splits["val"].tolist() == [row for row, one in enumerate(given["ids"]) if one["val_at_10"]]
 
 
+def test_the_originals_split_leaks_as_much_and_ours_never(golden):
+    """The official objects are not at hand, so photos of one or two objects are made up to fit the first row.
+
+    A photo with k samples is validated with chance 1 - 0.9^k, and is also trained on unless all k are.
+    """
+    given = golden("md5_split.json")["leak_by_parts_per_object"]
+    pairs = round(given["1"]["also_in_train"] / 0.18)
+    objects = [2] * pairs + [1] * round((given["1"]["val_images"] - 0.19 * pairs) / 0.1)
+    for parts, counts in given.items():
+        ids = [
+            (scene, o, p) for scene, count in enumerate(objects) for o in range(count) for p in range(int(parts))
+        ]
+        entries = Entries([Entry(f"{scene:064x}_{o}_{p}", f"{scene:064x}") for scene, o, p in ids])
+        catalogue, scenes = Catalogue([Source("ids", entries, None)], []), np.array(ids)[:, 0]
+        for rule, leak in {"scene": 0, "reference": counts["also_in_train"] / counts["val_images"]}.items():
+            splits = split_data(catalogue, Reading(split_by=rule)).splits
+            train, val = (set(scenes[splits[name]]) for name in ("train", "val"))
+            assert len(train & val) / len(val) == pytest.approx(leak, abs=4 * (leak * (1 - leak) / len(val)) ** 0.5)
+        assert len(val) == pytest.approx(counts["val_images"], rel=0.1)
+
+
 def test_tokens(golden):
     for one in golden("tokens.json"):
         assert tokenize([one["text"]], len(one["ids"]))[0].tolist() == one["ids"]
@@ -230,5 +251,6 @@ def test_the_tiny_network_in_training(tiny):
     close(terms.detach(), arrays["loss_terms"], atol=1e-4)
     close(terms.sum().detach(), arrays["loss"], atol=1e-4)
     terms.sum().backward()
-    for name in (name for name in arrays if name.startswith("grad.")):
+    assert (names := [name for name in arrays if name.startswith("grad.")])
+    for name in names:
         assert (network.get_parameter(name[5:]).grad - arrays[name]).norm() <= 0.02 * arrays[name].norm(), name

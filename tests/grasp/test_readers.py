@@ -238,6 +238,15 @@ def test_labels_never_run_code(tmp_path):
     assert cli("grasp", "inspect", "--data", root).status == 2 and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(("row", "cause"), [("0.5,0.4,0.2,0.1,{}0", "not shares"), ("30,20,9,4,1.{}", "radians")])
+def test_a_table_in_other_units_is_refused(tmp_path, row, cause):
+    put(tmp_path / "a.png", PHOTO)
+    rows = [f"a.png,it,{row.format(number)}" for number in range(1, 7)]
+    put(tmp_path / "labels.csv", "\n".join(["image,text,x,y,width,height,angle", *rows]))
+    with pytest.raises(UserError, match=cause):
+        opened(tmp_path)
+
+
 def test_bad_samples_are_skipped_and_listed(tmp_path):
     tools(tmp_path), cornell(tmp_path), table(tmp_path / "own")
     good = json.loads((tmp_path / "0.json").read_text())["objects"][0]

@@ -4,6 +4,7 @@ import shutil
 import time
 import warnings
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 import researchkit as rk
 from researchkit.core.errors import UserError
 from researchkit.grasp.clip import ClipImage, ClipText
+from researchkit.grasp.coding import Coding
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.labels import Label
 from researchkit.grasp.model import GraspNetwork
@@ -107,6 +109,53 @@ def test_many_photos(run, example, tmp_path):
         json.loads((tmp_path / "out/y.json").read_text())
         in json.loads((tmp_path / "all.json").read_text())["images"]
     )
+
+
+def test_depth_maps_meet_their_photos_and_labels_are_not_overwritten(run, example, tmp_path):
+    photos, depths = tmp_path / "photos", tmp_path / "depths"
+    photos.mkdir(), depths.mkdir()
+    for number in (1, 2, 10):
+        Image.open(example.data / "0001.png").save(photos / f"{number}.jpg")
+        Image.fromarray(np.full((32, 64), 100 * number, np.uint16)).save(depths / f"{number}_depth.png")
+    (photos / "1.json").write_text(label := '{"image": "1.jpg", "objects": []}')
+    for _ in range(2):
+        succeed(predict(run, photos, photos, "--depth", depths, "--intrinsics", 9, 9, 32, 16))
+    assert (photos / "1.json").read_text() == label and len(list(photos.iterdir())) == 3 + 1 + 6
+    for name, metres in {"1.overlay": 0.1, "2": 0.2, "10": 1.0}.items():
+        assert json.loads((photos / f"{name}.json").read_text())["grasps"][0]["pose"]["position"][2] == metres
+
+
+@pytest.mark.parametrize("depth", [np.full((32, 64), 200.0), np.full((32, 64), 200, np.uint8)])
+def test_a_pose_needs_a_clear_unit(run, example, depth):
+    ask = partial(rk.load(run).predict, example.data / "0001.png", "it", depth=depth, intrinsics=(9, 9, 32, 16))
+    with pytest.raises(UserError, match="give --depth-scale"):
+        ask()
+    assert ask(depth_scale=0.001).poses[0]["position"][2] == 0.2
+
+
+def test_eval_knows_what_the_run_held_out(make, run, example, tmp_path):
+    def score(model, data):
+        return cli("grasp", "eval", model, "--data", data, "--pasted", 0, "--json").json()
+
+    usual, data = score(run, example.data), shutil.copytree(example.data, tmp_path / "val")
+    make(tmp_path / "lone", data=data, steps=0).run()
+    assert score(tmp_path / "lone", data)["samples"] == usual["samples"] < 26 and "notes" not in usual
+    make(tmp_path / "apart", val_data=data, steps=0).run()
+    trained_on, own = score(tmp_path / "apart", example.data), score(tmp_path / "apart", data)
+    assert "training scores" in trained_on["notes"][0] and "notes" not in own
+    assert trained_on["samples"] == own["samples"] == 26
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_the_guide_is_the_predicted_mask(reference):
+    settings = GraspConfig(outputs="both", mask_guided=True, reference=reference, **GraspConfig.small_network)
+    network, coding = GraspNetwork(settings.to_dict()).eval().requires_grad_(False), Coding(64, reference=reference)
+    network.proj.txt.weight[-1] = 0
+    for bias in range(-6, 7):
+        network.proj.txt.bias[-1] = bias
+        raw = network(torch.full((1, 3, 64, 64), 99.0), ["it"], torch.tensor([0]))[0].numpy()
+        inside = coding.activated(raw)[0] > 0.35
+        assert inside.any() == (raw[1] != bias).any()
 
 
 def test_eval_agrees_with_validation_and_with_its_table(run, example, tmp_path):

@@ -153,6 +153,12 @@ def test_eval_holds_out_what_training_held_out(discs, tmp_path):
     assert "use --split all" in cli("views", "eval", tmp_path / "run", "--data", discs, "--split", "test").err
 
 
+def test_eval_says_when_training_held_nothing_out(discs, tmp_path):
+    rk.learner("views", data=discs, val_data=discs / "00003*", out=tmp_path / "run", image_size=8, steps=0).run()
+    scores = cli("views", "eval", tmp_path / "run", "--data", discs, "--lpips", "never", "--json").json()
+    assert scores["scenes"] == 12 and "training scores" in scores["protocol"]
+
+
 class Geometer(nn.Module):
     """Puts the camera where the bright square is, and paints by moving the first input."""
 
