@@ -39,15 +39,18 @@ def cli(*arguments):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def command(*arguments, processes=None, script=None):
     """The command for a real process, or for `processes` of them under torchrun."""
     launcher = []
     if processes:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", processes]
-        launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
+        launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     target = [script] if script else ["-m", "researchkit"]
     return [str(part) for part in [sys.executable, *launcher, *target, *arguments]]
 

@@ -6,9 +6,10 @@
 __all__ = ['Facts', 'General', 'File', 'Model', 'Output', 'Hardware', 'train', 'Details', 'inspect', 'prepare', 'evaluate',
            'predict', 'export', 'Original', 'import_original', 'Demo', 'demo']
 
-# %% ../../nbs/cli/01_verbs.ipynb #d3a3337b
+# %% ../../nbs/cli/01_verbs.ipynb #b9459b02
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,14 +98,15 @@ def _settings(
 # %% ../../nbs/cli/01_verbs.ipynb #61b3a8fa
 def train(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Train a model. The same command again resumes the run."""
+    started = time.monotonic()  # building caches counts towards the time limit
     file, settings = _settings(recipe, "train", str(train.__doc__), arguments)
     opened = open_recipe(recipe, file, settings, Parts())
     out = _required(vars(opened.config), "out", "--out RUN, the folder for the run,")
 
     from researchkit.engine.learner import RunLearner  # fastai takes seconds to import, and only this verb needs it
 
-    learn = RunLearner(opened).run()
-    status = "already finished" if learn.already_finished else "finished"
+    learn = RunLearner(opened).run(started)
+    status = "already finished" if learn.already_finished else "stopped" if learn.step < learn.end else "finished"
     return {"status": status, "step": learn.step, "model": str(out / "model"), **learn.scores}
 
 # %% ../../nbs/cli/01_verbs.ipynb #3ec365dd

@@ -39,6 +39,7 @@ class TrainConfig(Settings):
     epochs: Free[Amount | None] = None  # length in passes over the data
     samples: Free[Count | None] = None  # length in samples
     endless: Free[bool] = False  # train until stopped
+    time_limit: Free[Amount] = 0.0  # save and stop after this many minutes of one command; 0 disables
 
     batch_size: Positive = 32  # samples in a step, over all processes
     micro_batch_size: Free[Positive | None] = None  # most samples that a process holds at once

@@ -44,9 +44,13 @@ def logging_to(path: Path | None, screen: bool) -> Iterator[None]:
     log.setLevel(logging.DEBUG)
     try:
         yield
+    except SystemExit:
+        raise
     except BaseException as error:
         log.handlers = [file]  # whoever catches the error shows it
-        log.error("stopped: %s", str(error) or repr(error), exc_info=not isinstance(error, UserError))
+        log.error(
+            "stopped: %s", str(error) or repr(error), exc_info=not isinstance(error, UserError | KeyboardInterrupt)
+        )
         raise
     finally:
         log.handlers, log.propagate = before[0], before[2]

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Plan', 'Rows', 'BatchSampler', 'Shuffled', 'BlockShuffled', 'OnePass', 'limited', 'Unit', 'units_of', 'deal']
 
-# %% ../../nbs/engine/02_plans.ipynb #5c91e2ba
+# %% ../../nbs/engine/02_plans.ipynb #4ec89b40
 import heapq
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,9 +47,30 @@ class BatchSampler(Protocol):
 def _order(seed: int, stream: str, epoch: int, samples: int) -> NDArray[np.int64]:
     return keyed_rng(seed, stream, epoch).permutation(samples)
 
+# %% ../../nbs/engine/02_plans.ipynb #ec525eae
+class _Epochs(ABC):
+    batch_size: int
+    part: str
+
+    @property
+    @abstractmethod
+    def _count(self) -> int: ...
+
+    @abstractmethod
+    def order(self, epoch: int) -> NDArray[np.int64]: ...
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(1, self._count // self.batch_size)
+
+    def __call__(self, step: int) -> Plan:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        order = self.order(epoch)
+        return {self.part: Rows(order[(batch * self.batch_size + np.arange(self.batch_size)) % len(order)])}
+
 # %% ../../nbs/engine/02_plans.ipynb #baf1d10d
 @dataclass(frozen=True)
-class Shuffled:
+class Shuffled(_Epochs):
     """Full batches, in a fresh order each epoch."""
 
     samples: int
@@ -57,17 +79,12 @@ class Shuffled:
     part: str = "samples"
 
     @property
-    def steps_per_epoch(self) -> int:
-        return max(1, self.samples // self.batch_size)
+    def _count(self) -> int:
+        return self.samples
 
     def order(self, epoch: int) -> NDArray[np.int64]:
         """All samples, in that epoch's order."""
         return _order(self.seed, f"shuffle/{self.part}", epoch, self.samples)
-
-    def __call__(self, step: int) -> Plan:
-        epoch, batch = divmod(step, self.steps_per_epoch)
-        order = self.order(epoch)
-        return {self.part: Rows(order[(batch * self.batch_size + np.arange(self.batch_size)) % self.samples])}
 
 # %% ../../nbs/engine/02_plans.ipynb #8040d6db
 @lru_cache(maxsize=16)
@@ -79,7 +96,7 @@ def _block_order(seed: int, stream: str, epoch: int, sizes: tuple[int, ...], blo
 
 # %% ../../nbs/engine/02_plans.ipynb #263f7ae2
 @dataclass(frozen=True)
-class BlockShuffled:
+class BlockShuffled(_Epochs):
     """Like `Shuffled`, for samples that are numbered shard by shard."""
 
     sizes: Sequence[int]  # the samples in each shard
@@ -89,17 +106,12 @@ class BlockShuffled:
     block: int = 32  # the most shards that are mixed at a time
 
     @property
-    def steps_per_epoch(self) -> int:
-        return max(1, int(sum(self.sizes)) // self.batch_size)
+    def _count(self) -> int:
+        return int(sum(self.sizes))
 
     def order(self, epoch: int) -> NDArray[np.int64]:
         """All samples, in that epoch's order."""
         return _block_order(self.seed, f"shuffle/{self.part}", epoch, tuple(self.sizes), self.block)
-
-    def __call__(self, step: int) -> Plan:
-        epoch, batch = divmod(step, self.steps_per_epoch)
-        order = self.order(epoch)
-        return {self.part: Rows(order[(batch * self.batch_size + np.arange(self.batch_size)) % len(order)])}
 
 # %% ../../nbs/engine/02_plans.ipynb #ccd4cef5
 @dataclass(frozen=True)

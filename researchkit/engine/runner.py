@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/engine/16a_runner.ipynb #c40c3404
+# %% ../../nbs/engine/16a_runner.ipynb #f8059680
 import itertools
+import time
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -125,11 +126,15 @@ class Runner(_OpenRun):
                 raise UserError(f"{folder.path} has no checkpoint of this learner's; make a new learner")
         self.world.together(folder.set_damaged_aside)
 
-    def run(self) -> Self:
+    def run(
+        self,
+        started: float | None = None,  # the `time.monotonic()` from which `time_limit` counts; by default now
+    ) -> Self:
         """Train to the configured length, from the newest checkpoint if there is one."""
+        self.started = time.monotonic() if started is None else started
         if not (folder := self.folder):
             raise UserError("a run needs a folder; give --out RUN (in Python, out=...)")
-        with folder.owned():
+        with folder.owned(), self.within("around_run"):
             self._catch_up(folder)
             saved = self.step in folder.saved_steps()
             self.already_finished = saved and self.step >= self.end

@@ -158,8 +158,8 @@ class StopOnRank1(Callback):
             raise CancelFitException
 
 
-if __name__ == "__main__":
-    for settings in json.loads(sys.argv[1]):
+def train_all(runs):
+    for settings in runs:
         learn = rk.learner(Demanding, cbs=[globals()[name]() for name in settings.pop("cbs", [])], **settings)
         if learn.world.size == 2 and learn.config.micro_batch_size:
             learn.lr_find(start_lr=0.01, end_lr=1e4, show_plot=False, suggest_funcs=None)  # ends by diverging
@@ -167,3 +167,7 @@ if __name__ == "__main__":
             learn.run()
         except rk.UserError as error:
             print(f"rank {learn.world.rank}: {error}\n", end="")
+
+
+if __name__ == "__main__":
+    train_all(json.loads(sys.argv[1]))

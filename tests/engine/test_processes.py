@@ -1,20 +1,20 @@
 """The same run on one, two and three real processes."""
 
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_agree, assert_identical, column, running_until, spawn, succeed
+from demanding_recipe import Demanding, train_all
+from jobs import on_ranks
+from support import assert_agree, assert_identical, column, running_until, spawn
 
 import researchkit as rk
 from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import find_recipe
 
 SCRIPT = Path(__file__).with_name("demanding_recipe.py")
-Demanding = runpy.run_path(SCRIPT)["Demanding"]
 VARIANTS = {
     "plain": {},
     "per_module": {"clip_per_module": True, "optimizer": "sgd"},
@@ -24,12 +24,12 @@ VARIANTS = {
 
 
 def train(processes, *runs):
-    return succeed(spawn(json.dumps(runs, default=str), script=SCRIPT, processes=processes))
+    return "".join(outcome.out for outcome in on_ranks(processes, lambda: train_all(runs)))
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Starting torchrun is slow, so each process count is started once, for several runs."""
+    """Each process count is started once, for several runs."""
     root = tmp_path_factory.mktemp("runs")
     for name, settings in VARIANTS.items():
         rk.learner(Demanding, out=root / f"{name}_1", **settings).run()
@@ -46,7 +46,7 @@ def runs(tmp_path_factory):
         {"out": root / "moving", "steps": 8},
         {"out": root / "stopped", "cbs": ["StopOnRank1"]},
         {"out": root / "full_disk", "cbs": ["FullDiskOnRank1"]},
-    ).out
+    )
     (root / "printed").write_text(printed)
     rk.learner(Demanding, out=root / "moving").run()
     return root

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['standard_callbacks']
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #2ac54a93
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #9e636181
 from .base import EngineCallback
 from .checkpointing import Checkpointing
 from .clipping import Clipping
@@ -13,6 +13,7 @@ from .compilation import Compilation
 from .distributed import Distributed
 from .ema import EMA
 from .files import Files
+from .interrupts import Interrupts
 from .logging import Logging
 from .precision import Precision
 from .progress import Progress
@@ -27,7 +28,8 @@ from ..world import World
 # %% ../../../nbs/engine/callbacks/15_standard.ipynb #181507b1
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
-    always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder, Checkpointing]
+    always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
+    always += [Interrupts, Checkpointing]
     optional = {
         EMA: config.ema_decay > 0,
         Distributed: world.size > 1,
