@@ -23,6 +23,7 @@ VERBS = {
     "eval": "score a model",
     "predict": "use a model",
     "inspect": "read all the data, and report what is in it",
+    "replay": "find the samples of a step whose loss or gradient is not finite",
     "prepare": "build the caches that training needs",
     "export": "write a self-contained model folder",
     "import": "write a model folder from the original project's checkpoint",

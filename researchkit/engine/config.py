@@ -14,7 +14,7 @@ from typing import ClassVar, Literal
 from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
 
-# %% ../../nbs/engine/00_config.ipynb #ab73d82f
+# %% ../../nbs/engine/00_config.ipynb #e5378a93
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     """Settings shared by all recipes."""
@@ -58,6 +58,7 @@ class TrainConfig(Settings):
     momentum: Share = 0.9  # SGD's momentum
     nesterov: bool = True  # SGD looks ahead
     clip_norm: Amount = 0.0  # the largest gradient norm; 0 disables clipping
+    max_nonfinite: Free[Count] = 10  # stop when more updates in a row are skipped for not being finite
     clip_per_module: bool = False  # clip the model and each head separately
     ema_decay: Share = 0.0  # of the weight average that is validated and exported; 0 keeps none
     ema_warmup: bool = True  # let the average forget the initial weights quickly
@@ -85,6 +86,7 @@ class TrainConfig(Settings):
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
 
     device: Free[str] = "auto"  # auto, cpu, mps, cuda or cuda:N
+    collective_timeout: Free[Positive] = 600  # seconds that processes wait for one another within a step
     precision: Free[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"  # auto: 16 bits on CUDA, else fp32
     tf32: Free[bool] = True  # allow TF32 products on CUDA
     cudnn_benchmark: Free[bool] = True  # let cuDNN time its kernels and keep the fastest
@@ -102,6 +104,8 @@ class TrainConfig(Settings):
     keep_last: Free[Positive] = 2  # newest checkpoints to keep; at least 2
     keep_every: Free[Count] = 0  # also keep a checkpoint at each multiple of this step; 0 disables
     keep_best: Free[tuple[str, ...]] = ("val/loss",)  # keep the lowest of each score, or with NAME:max the highest
+    background_saves: Free[bool] = False  # write checkpoints from a copy, while training goes on
+    save_patience: Free[Amount] = 60.0  # stop when saving has kept failing for this many minutes
     tensorboard: Free[bool] = False  # log to RUN/tensorboard
     wandb: Free[bool] = False  # log to Weights & Biases
     wandb_project: Free[str] = "researchkit"  # the project to log to

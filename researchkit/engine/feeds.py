@@ -80,6 +80,10 @@ class Feed(ABC):
         """What the sample adds to denominators other than the number of samples, such as its frames."""
         return {}
 
+    def name_of(self, part: str, index: int) -> str:
+        """What messages call a sample, such as its file."""
+        return f"{part}[{index}]"
+
     def collate(self, samples: list[Sample]) -> dict[str, Any]:
         """Join the samples of one part of a micro-batch."""
         return {key: _stack([sample[key] for sample in samples]) for key in samples[0]}

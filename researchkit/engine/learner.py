@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../nbs/engine/17_learner.ipynb #196ff14c
+# %% ../../nbs/engine/17_learner.ipynb #880140c0
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +22,7 @@ from torch import Tensor
 from ..core.errors import UserError
 from .opening import open_recipe
 from .recipe import Parts, RecipeClass
+from .replay import faults_of
 from .runner import Runner
 from .state import copy_state
 from .summary import summarize
@@ -71,6 +72,17 @@ class _Experiments(Runner):
             self.__dict__.pop("save", None)
             self._restore(state, step, "memory")
             self._strayed, self.path = strayed, path
+
+    def replay(self, step: int) -> list[dict[str, str]]:
+        """The samples of `step` whose loss or gradient is not finite under the present weights, and where."""
+        buffers, training = [buffer.clone() for buffer in self.wrapper.buffers()], self.wrapper.training
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                return faults_of(self, step)
+        finally:
+            self.wrapper.train(training).zero_grad()
+            for buffer, kept in zip(self.wrapper.buffers(), buffers, strict=True):
+                buffer.copy_(kept)
 
 # %% ../../nbs/engine/17_learner.ipynb #b9e13dee
 class RunLearner(_Experiments):

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['log', 'logging_to']
 
-# %% ../../nbs/engine/14_logs.ipynb #314542eb
+# %% ../../nbs/engine/14_logs.ipynb #925bb90c
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -32,11 +32,21 @@ class _Screen(logging.Handler):
         except (OSError, UnicodeError):
             pass  # a closed pipe is no reason to stop training, and the file has the message
 
+# %% ../../nbs/engine/14_logs.ipynb #71ccd38f
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
 # %% ../../nbs/engine/14_logs.ipynb #a273f054
 @contextmanager
 def logging_to(path: Path | None, screen: bool) -> Iterator[None]:
     """Within the block, append the log to `path` and show it if `screen`."""
-    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace") if path else logging.NullHandler()
+    file = _File(path, encoding="utf-8", errors="backslashreplace") if path else logging.NullHandler()
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     handlers = [file, _Screen(logging.INFO)] if screen else [file]
     before = log.handlers, log.level, log.propagate

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepLoop']
 
-# %% ../../nbs/engine/16_loop.ipynb #ca9a3214
+# %% ../../nbs/engine/16_loop.ipynb #350722dd
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,6 +32,7 @@ from ..core.errors import UserError
 from ..core.randomness import keyed_seed
 from .config import TrainConfig
 from .loader import Batch, MicroBatch
+from .optimizers import step_unless
 from .world import World, add_up
 from .wrapper import Wrapper, shares_of
 
@@ -136,6 +137,7 @@ class _Steps(_Events):
     def one_batch(self, i: int, b: Batch) -> None:
         self.iter, self.batch, self.xb, self.yb = i, b, tuple(b.micro_batches), ()
         self.loss, self.grad_norm = torch.zeros((), device=self.world.device), None
+        self.skip: Tensor | None = None  # the guard's verdict on this step
         self.terms: dict[str, Tensor] = {}  # this process's share of each term's mean
         try:
             self("before_batch")
@@ -148,12 +150,16 @@ class _Steps(_Events):
             self.step = b.step + 1
         self("after_batch")
 
+    def reseed(self, step: int, number: int) -> None:
+        """Seed torch for this process's micro-batch `number` of `step`."""
+        place = number * self.world.size + self.world.rank
+        _reseed(self.world.device, keyed_seed(self.config.seed, "torch", step, place))
+
     def _do_one_batch(self) -> None:
         self.wrapper.begin_step(self.batch)
         total = self.loss
         for number, micro_batch in enumerate(self.xb):
-            key = (self.batch.step, number * self.world.size + self.world.rank)
-            _reseed(self.world.device, keyed_seed(self.config.seed, "torch", *key))
+            self.reseed(self.batch.step, number)
             with self.within("around_micro_batch", number == len(self.xb) - 1):
                 self._do_micro_batch(micro_batch)
             total = total + self.loss
@@ -179,13 +185,11 @@ class _Steps(_Events):
 
     def _step(self) -> None:
         if self.has_gradients():
-            self.scaler.step(self.optimizer)
+            self.scaler.step(self.optimizer) if self.skip is None else step_unless(self.optimizer, self.skip)
         self.step = self.batch.step + 1
 
-# %% ../../nbs/engine/16_loop.ipynb #01acefc8
-class StepLoop(_Steps):
-    """A `Learner` whose batch is an optimiser step over micro-batches."""
-
+# %% ../../nbs/engine/16_loop.ipynb #18f4c469
+class _Stream(_Steps):
     def __init__(
         self,
         dls: DataLoaders,
@@ -230,14 +234,17 @@ class StepLoop(_Steps):
 
     def _agree_on(self, batch: Batch) -> Batch:
         """The batch with the counts and skipped files of all processes, who also learn whether to stop."""
-        counts, skipped, stopping = zip(
-            *self.world.gather((batch.counts, batch.skipped, self.stopping)), strict=True
-        )
+        world = self.world.over("steps") if self.training else self.world
+        counts, skipped, stopping = zip(*world.gather((batch.counts, batch.skipped, self.stopping)), strict=True)
         if self.training and any(stopping):
             raise CancelFitException
         return replace(
             batch, counts=add_up(list(counts)), skipped={k: v for some in skipped for k, v in some.items()}
         )
+
+# %% ../../nbs/engine/16_loop.ipynb #01acefc8
+class StepLoop(_Stream):
+    """A `Learner` whose batch is an optimiser step over micro-batches."""
 
     def next_pause(self) -> int:
         """The step at which the epoch that starts now ends."""

@@ -24,6 +24,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
 
+# %% ../../nbs/engine/06a_muon.ipynb #25e7db4d
+def _assign(tensor: Tensor, value: Tensor, unless: Tensor | None) -> None:
+    tensor.copy_(value if unless is None else torch.where(unless > 0, tensor, value))
+
 # %% ../../nbs/engine/06a_muon.ipynb #f6be6a72
 class Muon(torch.optim.Optimizer):
     """Muon for the matrices of groups with `hidden=True`, and AdamW for the other groups."""
@@ -39,6 +43,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(
             groups, {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "weight_decay": 0.0, "hidden": False}
         )
+        self._step_supports_amp_scaling = bool(fused)  # it obeys `found_inf`, torch's tensor for "skip this step"
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -53,18 +58,19 @@ class Muon(torch.optim.Optimizer):
         return [self.state[weight][name] for weight in weights]
 
     def _muon(self, group: dict[str, Any], weights: list[Any]) -> None:
-        by_shape = defaultdict(list)
+        by_shape, skip = defaultdict(list), getattr(self, "found_inf", None)
         for weight, momentum in zip(weights, self._moments(weights, "momentum"), strict=True):
-            momentum.lerp_(weight.grad, 0.05)
+            _assign(momentum, momentum.lerp(weight.grad, 0.05), skip)
             by_shape[weight.shape].append((weight, weight.grad.lerp(momentum, 0.95)))  # Nesterov's look ahead
         for shape, pairs in by_shape.items():
             updates = orthogonalised(torch.stack([direction for _, direction in pairs]))
             for (weight, _), update in zip(pairs, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5)
+                decayed = weight * (1 - group["lr"] * group["weight_decay"])
+                _assign(weight, decayed.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5), skip)
 
     def _adamw(self, group: dict[str, Any], weights: list[Any]) -> None:
         first, second, steps = (self._moments(weights, name) for name in ("exp_avg", "exp_avg_sq", "step"))
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused")}
         settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        settings |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         adamw(weights, [weight.grad for weight in weights], first, second, [], steps, **settings)

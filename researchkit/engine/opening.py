@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['refuse_inside_data', 'open_recipe']
 
-# %% ../../nbs/engine/12a_opening.ipynb #9739327e
+# %% ../../nbs/engine/12a_opening.ipynb #a6b110ac
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.config import resolve_config
 from ..core.errors import UserError
-from .checkpoints import Checkpoint, Damaged, list_checkpoints
+from .checkpoints import resumed_record
 from .config import TrainConfig
 from .models import open_model
 from .recipe import Parts, Recipe, RecipeClass, find_recipe
@@ -30,13 +30,8 @@ def refuse_inside_data(path: Path, data: Iterable[Path]) -> None:
 
 # %% ../../nbs/engine/12a_opening.ipynb #36b71285
 def _starting_description(recipe: RecipeClass, config: TrainConfig, start: Path) -> dict[str, Any]:
-    for path in reversed(list_checkpoints(config.out / "checkpoints").values()) if config.out else ():
-        try:
-            record = Checkpoint(path).record
-        except Damaged:
-            continue
-        if record["recipe"] == recipe.name:
-            return dict(record["model"])
+    if (record := resumed_record(config.out)) and record["recipe"] == recipe.name:
+        return dict(record["model"])
     stored = open_model(start)
     if stored.recipe != recipe.name:
         raise UserError(f"{start} holds a {stored.recipe} model, so a {recipe.name} run cannot start from it")
@@ -59,4 +54,4 @@ def open_recipe(
     config.check()
     for written in filter(None, (config.out, config.cache_dir)):
         refuse_inside_data(written, config.data + config.val_data)
-    return kind(config, join_world(config.device), parts)
+    return kind(config, join_world(config.device, config.collective_timeout), parts)

@@ -60,14 +60,12 @@ def refuse_other_run(checkpoint: Checkpoint, config: TrainConfig, about: Mapping
             "Undo the change, or choose another --out for a new run"
         )
 
-# %% ../../nbs/engine/15_run_folder.ipynb #9cd7c61c
+# %% ../../nbs/engine/15_run_folder.ipynb #e14677ea
 FORMAT_VERSION = 1
 _OUR_NAMES = ("config.yaml", "env.json", "code", "metrics.jsonl", "checkpoints", "model")
 
 
-class RunFolder:
-    """The files of one run. All processes call its methods together."""
-
+class _Looking:
     def __init__(self, path: Path, recipe: str, world: World) -> None:
         self.path, self.recipe, self.world = path, recipe, world
         self.checkpoints, self.media, self.model = path / "checkpoints", path / "media", path / "model"
@@ -111,6 +109,10 @@ class RunFolder:
             cause = next(iter(damaged.values()), "its checkpoints are gone")
             raise UserError(f"cannot resume {self.path}: {cause}. Choose another --out for a new run")
         return None, {}
+
+# %% ../../nbs/engine/15_run_folder.ipynb #9cd7c61c
+class RunFolder(_Looking):
+    """The files of one run. All processes call its methods together."""
 
     @contextmanager
     def owned(self) -> Iterator[None]:

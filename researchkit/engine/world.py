@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['pick_device', 'compute_dtype', 'autocast', 'World', 'add_up', 'join_world']
 
-# %% ../../nbs/engine/01_world.ipynb #9bf9bab4
+# %% ../../nbs/engine/01_world.ipynb #1cd288f6
 import atexit
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -70,18 +70,23 @@ class World:
     device: torch.device = torch.device("cpu")
     rank: int = 0
     size: int = 1
+    channel: str = "work"
 
     @property
     def is_main(self) -> bool:
         """Whether this is the process that writes the run folder."""
         return self.rank == 0
 
+    def over(self, channel: str) -> "World":
+        """The same processes, talking over another channel."""
+        return replace(self, channel=channel)
+
     def gather(self, value: _T) -> list[_T]:
         """Every process's `value`, by rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_host_group())
+        dist.all_gather_object(values, value, group=_open_channels()[self.channel])
         return values
 
     def total(self, numbers: dict[str, float]) -> dict[str, float]:
@@ -122,10 +127,15 @@ def add_up(records: list[dict[str, float]]) -> dict[str, float]:
             sums[name] = sums.get(name, 0) + value
     return sums
 
-# %% ../../nbs/engine/01_world.ipynb #5d8fdf49
-@cache
-def _host_group() -> Any:
-    return dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+# %% ../../nbs/engine/01_world.ipynb #dc614c08
+_channels: dict[str, Any] = {}
+
+
+def _open_channels(timeout: float = 600) -> dict[str, Any]:
+    if not _channels:
+        for name, seconds in {"steps": timeout, "work": 7 * 86400, "background": 7 * 86400}.items():
+            _channels[name] = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+    return _channels
 
 # %% ../../nbs/engine/01_world.ipynb #fa64e61a
 def _die_with_launcher() -> None:
@@ -140,12 +150,12 @@ def _die_with_launcher() -> None:
 
 # %% ../../nbs/engine/01_world.ipynb #2e2b2b00
 def _leave() -> None:
-    _host_group.cache_clear()
+    _channels.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def join_world(device: str = "auto") -> World:
+def join_world(device: str = "auto", timeout: float = 600) -> World:
     """Choose a device and, under `torchrun`, meet the other processes."""
     chosen = pick_device(device)
     if chosen.type == "cuda":
@@ -153,6 +163,9 @@ def join_world(device: str = "auto") -> World:
     if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
         _die_with_launcher()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
         atexit.register(_leave)
-    return World(chosen, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World(chosen)
+    if not dist.is_initialized():
+        return World(chosen)
+    _open_channels(timeout)  # now, since opening them needs everyone within the timeout
+    return World(chosen, dist.get_rank(), dist.get_world_size())

@@ -92,9 +92,9 @@ def built(tmp_path):
     return cache
 
 
-def test_ranks_and_strangers_compute_each_chunk_once(tmp_path, start):
-    builders = start((0, 2, "run"), (1, 2, "run"), (0, 1, "run"), (0, 1, "run"))
-    assert [builder.wait(60) for builder in builders] == [0] * 4
+def test_ten_ranks_and_strangers_compute_each_chunk_once(tmp_path, start):
+    builders = start((0, 2, "run"), (1, 2, "run"), *[(0, 1, "run")] * 8)
+    assert [builder.wait(60) for builder in builders] == [0] * 10
     assert computed(tmp_path) == list(range(0, ROWS, 4))
     assert_right(make(tmp_path))
     assert {file.name for file in make(tmp_path).path.iterdir()} == {

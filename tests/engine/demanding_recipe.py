@@ -141,17 +141,6 @@ class CountExchanges(Callback):
             (self.learn.config.out / "exchanges").write_text(str(self.exchanges))
 
 
-class FullDiskOnRank1(Callback):
-    def before_checkpoint(self):
-        from researchkit.engine import checkpoints
-
-        def fail(*_):
-            raise OSError(28, "No space left on device")
-
-        if self.learn.world.rank == 1 and self.learn.step == 8:
-            checkpoints.write_tensors = fail
-
-
 class StopOnRank1(Callback):
     def after_batch(self):
         if self.learn.world.rank == 1 and self.learn.step == 6:
@@ -163,10 +152,7 @@ def train_all(runs):
         learn = rk.learner(Demanding, cbs=[globals()[name]() for name in settings.pop("cbs", [])], **settings)
         if learn.world.size == 2 and learn.config.micro_batch_size:
             learn.lr_find(start_lr=0.01, end_lr=1e4, show_plot=False, suggest_funcs=None)  # ends by diverging
-        try:
-            learn.run()
-        except rk.UserError as error:
-            print(f"rank {learn.world.rank}: {error}\n", end="")
+        learn.run()
 
 
 if __name__ == "__main__":

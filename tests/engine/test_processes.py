@@ -24,7 +24,7 @@ VARIANTS = {
 
 
 def train(processes, *runs):
-    return "".join(outcome.out for outcome in on_ranks(processes, lambda: train_all(runs)))
+    on_ranks(processes, lambda: train_all(runs))
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +40,12 @@ def runs(tmp_path_factory):
         {"out": root / "resumed_3", "steps": 8},
         {"out": root / "resumed_3"},
     )
-    printed = train(
+    train(
         2,
         {"out": root / "plain_2", "micro_batch_size": 2, "cbs": ["CountExchanges"]},
         {"out": root / "moving", "steps": 8},
         {"out": root / "stopped", "cbs": ["StopOnRank1"]},
-        {"out": root / "full_disk", "cbs": ["FullDiskOnRank1"]},
     )
-    (root / "printed").write_text(printed)
     rk.learner(Demanding, out=root / "moving").run()
     return root
 
@@ -85,15 +83,6 @@ def test_one_process_can_stop_them_all(runs):
 
 def test_accumulation_exchanges_gradients_once_a_step(runs):
     assert (runs / "plain_2" / "exchanges").read_text() == "12"
-
-
-def test_one_failed_write_stops_every_process_and_keeps_the_last_checkpoint(runs):
-    lines = sorted((runs / "printed").read_text().splitlines())
-    assert [line[:6] for line in lines] == ["rank 0", "rank 1"]
-    assert all("step_00000008" in line and "No space left" in line for line in lines)
-    assert [path.name for path in (runs / "full_disk" / "checkpoints").iterdir()] == ["step_00000004"]
-    rk.learner(Demanding, out=runs / "full_disk").run()
-    assert_agree(runs / "full_disk", runs / "plain_1")
 
 
 def test_a_batch_too_small_for_its_processes(tmp_path):

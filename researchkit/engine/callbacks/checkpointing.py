@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['steps_to_keep', 'Checkpointing']
 
-# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #28ff14ea
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #031a0dde
+import logging
 import math
+import time
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,8 +18,10 @@ import torch
 from ...core.errors import UserError
 from ...core.files import remove_folder
 from .base import RunCallback
-from ..checkpoints import list_checkpoints, save_checkpoint
+from ..checkpoints import NotSaved, Piece, State, list_checkpoints, save_checkpoint
 from ..logs import log
+from ..state import copy_state
+from ..world import World
 
 # %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #a1436711
 def steps_to_keep(saved: Iterable[int], last: int, every: int, best: Iterable[int]) -> set[int]:
@@ -24,18 +29,96 @@ def steps_to_keep(saved: Iterable[int], last: int, every: int, best: Iterable[in
     steps = sorted(saved)
     return {*steps[-last:], *(step for step in steps if every and step % every == 0), *best}
 
-# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #058ff66b
-class Checkpointing(RunCallback):
-    """Save and prune checkpoints."""
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #4d073f8a
+_Best = dict[str, dict[str, Any]]  # for each score, its best value and that step
 
+
+class _Attempts(RunCallback):
     order, run_valid = 100, False
+    saved_step: int | None = None
+    saved_best: _Best = {}
+    failure: NotSaved | None = None  # the latest, if no save has succeeded since
 
+    def _write(self, step: int, state: State, about: dict[str, Any], best: _Best, world: World) -> None:
+        try:
+            path = save_checkpoint(self.learn.folder.checkpoints, step, state, about, world)
+        except NotSaved as error:
+            return self._failed(error, world)
+        log.log(logging.INFO if self.failure else logging.DEBUG, "saved %s", path.name)
+        self.saved_step, self.saved_best, self.failure = step, best, None
+        world.on_main(self._prune)
+
+    def _failed(self, error: NotSaved, world: World) -> None:
+        self.failing_since: float = self.failing_since if self.failure else time.monotonic()
+        self.failure = error
+        if world.on_main(lambda: time.monotonic() - self.failing_since >= 60 * self.learn.config.save_patience):
+            raise self._giving_up()
+        log.warning("%s; this save is left out, and will be tried again", error)
+
+    def _giving_up(self) -> NotSaved:
+        kept = "" if self.saved_step is None else f"The checkpoint of step {self.saved_step} is intact. "
+        return NotSaved(f"{self.failure}. {kept}Make room or allow writing there, and give the same command again")
+
+    def _prune(self) -> None:
+        config, saved = self.learn.config, list_checkpoints(self.learn.folder.checkpoints)
+        best = [entry["step"] for entry in self.saved_best.values()]
+        for step in saved.keys() - steps_to_keep(saved, config.keep_last, config.keep_every, best):
+            try:
+                remove_folder(saved[step])
+            except OSError as error:
+                log.warning("cannot remove %s: %s", saved[step], error.strerror)
+
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #e3645c09
+class _Saves(_Attempts):
     def __init__(self) -> None:
-        self.best: dict[str, dict[str, Any]] = {}  # for each score, its best value and that step
+        self.best: _Best = {}
 
     def before_fit(self) -> None:
         steps = self.learn.folder.saved_steps()
-        self.saved_step, self.improved = (steps[-1] if steps else None), False
+        self.saved_step, self.saved_best = (steps[-1] if steps else None), dict(self.best)
+        self.failure, self.improved = None, False
+        self.thread = self.learn.cleanup.enter_context(ThreadPoolExecutor(1, "saving"))
+        self.writing: Future[None] | None = None
+
+    def wait(self) -> None:
+        """Let the save that is under way end."""
+        writing, self.writing = self.writing, None
+        if writing:
+            writing.result()
+        if self.failure:  # a step that was left unsaved cannot be the best checkpoint
+            self.best = self.saved_best | {n: b for n, b in self.best.items() if b["step"] == self.learn.step}
+
+    def save(self) -> None:
+        """Save the present step, unless that has been done. All processes call this together."""
+        learn, world = self.learn, self.learn.world
+        self.wait()
+        if learn.step == self.saved_step:
+            return
+        world.together(self._refuse_divergence)
+        self.improved = False
+        try:
+            world.together(lambda: learn.notify("before_checkpoint"))
+        except NotSaved as error:
+            return self._failed(error, world)
+        state, rest = learn.state(), (learn.about(), dict(self.best))
+        if learn.config.background_saves:
+            own = copy_state({k: v for k, v in state.items() if world.is_main or isinstance(v, Piece)})
+            self.writing = self.thread.submit(self._write, learn.step, own, *rest, world.over("background"))
+        else:
+            self._write(learn.step, state, *rest, world)
+
+    def _refuse_divergence(self) -> None:
+        if not torch.stack([parameter.isfinite().all() for parameter in self.learn.wrapper.parameters()]).all():
+            kept = "" if self.saved_step is None else f"; the checkpoint of step {self.saved_step} is intact"
+            raise UserError(
+                f"the weights are not finite at step {self.learn.step}{kept}. Lower --lr, or set --clip-norm"
+            )
+
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #058ff66b
+class Checkpointing(_Saves):
+    """Save and prune checkpoints."""
+
+    last_pauses = (0.0, 1.0, 2.0, 4.0)  # seconds before each attempt at the last save
 
     def _is_due(self) -> bool:
         config = self.learn.config
@@ -47,6 +130,7 @@ class Checkpointing(RunCallback):
 
     def after_validate(self) -> None:
         learn = self.learn
+        self.wait()
         for entry in learn.config.keep_best if learn.config.save_every and learn.scores else ():
             name, _, direction = entry.partition(":")
             score, sign = learn.scores.get(name, math.nan), -1 if direction == "max" else 1
@@ -71,34 +155,14 @@ class Checkpointing(RunCallback):
         if self.improved or self._is_due():
             self.save()
 
-    def before_finish(self) -> None:
-        self.save()  # not in `after_fit`, where a user's callback may load other weights
-
-    def save(self) -> None:
-        """Save the present step, unless that has been done. All processes call this together."""
-        learn = self.learn
-        if learn.step != self.saved_step:
-            learn.world.together(self._refuse_divergence)
-            learn.notify("before_checkpoint")
-            path = save_checkpoint(learn.folder.checkpoints, learn.step, learn.state(), learn.about(), learn.world)
-            log.debug("saved %s", path.name)
-            self.saved_step, self.improved = learn.step, False
-            learn.world.on_main(self._prune)
-
-    def _refuse_divergence(self) -> None:
-        if not torch.stack([parameter.isfinite().all() for parameter in self.learn.wrapper.parameters()]).all():
-            kept = "" if self.saved_step is None else f"; the checkpoint of step {self.saved_step} is intact"
-            raise UserError(
-                f"the weights are not finite at step {self.learn.step}{kept}. Lower --lr, or set --clip-norm"
-            )
-
-    def _prune(self) -> None:
-        config, saved = self.learn.config, list_checkpoints(self.learn.folder.checkpoints)
-        keep = steps_to_keep(
-            saved, config.keep_last, config.keep_every, (best["step"] for best in self.best.values())
-        )
-        for step in saved.keys() - keep:
-            remove_folder(saved[step])
+    def before_finish(self) -> None:  # not `after_fit`, where a user's callback may load other weights
+        for pause in self.last_pauses:
+            time.sleep(pause)
+            self.save()
+            self.wait()
+            if self.saved_step == self.learn.step:
+                return
+        raise self._giving_up()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}

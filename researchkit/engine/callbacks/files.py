@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['read_metrics', 'preview_path', 'Files']
 
-# %% ../../../nbs/engine/callbacks/12_files.ipynb #70c1cb58
+# %% ../../../nbs/engine/callbacks/12_files.ipynb #3b50a895
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...core.files import atomic_file
 from .base import RunCallback
+from ..checkpoints import NotSaved
 from ..logs import log
 from ..recipe import Picture
 from ...media.images import write_image
@@ -53,10 +55,17 @@ class Files(RunCallback):
                 "".join(_line(record) for record in read_metrics(folder.path) if record["step"] <= step)
             )
         folder.media.mkdir(exist_ok=True)
-        self.file = self.learn.cleanup.enter_context(folder.metrics.open("a", buffering=1))
+        self.file = self.learn.cleanup.enter_context(folder.metrics.open("ab", buffering=0))
+        self.unwritten = b""
+
+    def _flush(self) -> None:
+        while self.unwritten:
+            self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
 
     def after_record(self, record: dict[str, Any]) -> None:
-        self.file.write(_line(record))
+        self.unwritten += _line(record).encode()
+        with suppress(OSError):
+            self._flush()
 
     def after_picture(self, name: str, picture: Picture) -> None:
         path = preview_path(self.learn.folder.media, name, self.learn.step, picture)
@@ -71,4 +80,8 @@ class Files(RunCallback):
             log.warning("cannot write the preview %s, and training goes on without it: %s", path, error)
 
     def before_checkpoint(self) -> None:
-        os.fsync(self.file.fileno())  # or a power cut could keep a checkpoint and lose the records before it
+        try:
+            self._flush()
+            os.fsync(self.file.fileno())  # or a power cut could keep a checkpoint and lose the records before it
+        except OSError as error:
+            raise NotSaved(f"cannot write {self.file.name}: {error.strerror}") from error

@@ -18,7 +18,7 @@ from .base import EngineCallback
 from ..loader import STOP_SIGNALS
 from ..logs import log
 
-# %% ../../../nbs/engine/callbacks/14a_interrupts.ipynb #ef93a348
+# %% ../../../nbs/engine/callbacks/14a_interrupts.ipynb #50152da8
 class Interrupts(EngineCallback):
     """Turn a signal, or the end of `time_limit`, into a request to stop."""
 
@@ -59,5 +59,5 @@ class Interrupts(EngineCallback):
             self.reason = min(filter(None, self.learn.world.gather(self.reason)), default=None)  # signals first
         if self.reason:
             log.info("stopped by %s; step %d is saved, and the same command goes on", self.reason, self.learn.step)
-        if number := signal.Signals.__members__.get(self.reason or ""):
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        if received := signal.Signals.__members__.get(self.reason or ""):
+            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)

@@ -64,6 +64,7 @@ class Logging(RunCallback):
             "epoch": learn.step / len(learn.dls.train),
             "samples_seen": self.samples_seen,
             "skipped": learn.skipped.count,
+            "skipped_updates": learn.guard.skipped if "guard" in vars(learn) else 0,
             "elapsed": self.elapsed,
             "samples_per_second": (self.samples_seen - self.marked_samples) / seconds,
             "data_wait": (learn.waited - self.marked_wait) / seconds,

@@ -47,6 +47,8 @@ class Recorder(EngineCallback):
 
     def _fetch(self) -> None:
         for loss in torch.stack(self._waiting).tolist() if self._waiting else []:
+            if self.learn.running and not math.isfinite(loss):  # a skipped step, which must not spoil the mean
+                loss = self._smoothed[-1] if self._smoothed else 0.0
             self._mean = self.beta * self._mean + (1 - self.beta) * loss
             self._smoothed.append(self._mean / (1 - self.beta ** (len(self._smoothed) + 1)))
         self._waiting = []
@@ -54,6 +56,8 @@ class Recorder(EngineCallback):
     def after_batch(self) -> None:
         self.lrs.append(self.learn.optimizer.param_groups[-1]["lr"])
         self._waiting.append(self.learn.loss.detach())
+        if len(self._waiting) >= 1000:  # a run that never logs would keep them all
+            self._fetch()
 
     def after_record(self, record: dict[str, Any]) -> None:
         self._fetch()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['standard_callbacks']
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #9e636181
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #216834ab
 from .base import EngineCallback
 from .checkpointing import Checkpointing
 from .clipping import Clipping
@@ -13,6 +13,7 @@ from .compilation import Compilation
 from .distributed import Distributed
 from .ema import EMA
 from .files import Files
+from .guard import Guard
 from .interrupts import Interrupts
 from .logging import Logging
 from .precision import Precision
@@ -29,7 +30,7 @@ from ..world import World
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
     always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
-    always += [Interrupts, Checkpointing]
+    always += [Guard, Interrupts, Checkpointing]
     optional = {
         EMA: config.ema_decay > 0,
         Distributed: world.size > 1,
