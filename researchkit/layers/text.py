@@ -99,12 +99,13 @@ class TextEncoder(nn.Module):
         max_tokens: int = 77,  # longer sentences are cut
         trainable: bool = False,
         cache_bytes: int = 2**28,
+        dtype: torch.dtype = torch.float32,  # of the weights and the features
     ) -> None:
         super().__init__()
         self.tokenizer, network = _load(name)
         self.name, self.width = name, int(network.config.hidden_size)
         self.max_tokens = min(max_tokens, self.tokenizer.model_max_length)
-        self.network: Any = network.train() if trainable else Frozen(network)
+        self.network: Any = network.to(dtype).train() if trainable else Frozen(network.to(dtype))
         self.cache = None if trainable else FeatureCache(cache_bytes)
 
     def count(self, text: str) -> int:
@@ -131,13 +132,18 @@ class TextEncoder(nn.Module):
         return [found[text].to(device) for text in texts]
 
     @torch.compiler.disable
-    def forward(self, texts: Sequence[str]) -> TextFeatures:
+    def each(self, texts: Sequence[str]) -> list[Tensor]:
+        """The tokens [L, width] of each sentence, unpadded."""
         if isinstance(texts, str) or not texts:
             raise UserError("the text encoder takes a list of one or more sentences")
         device = next((self.network.network if self.cache else self.network).parameters()).device
         texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse lone surrogates
-        rows = self._cached(texts, self.cache, device) if self.cache else self._encode(texts, device)
-        mask = _mask([len(row) for row in rows]).to(device, non_blocking=True)
+        return self._cached(texts, self.cache, device) if self.cache else self._encode(texts, device)
+
+    @torch.compiler.disable
+    def forward(self, texts: Sequence[str]) -> TextFeatures:
+        rows = self.each(texts)
+        mask = _mask([len(row) for row in rows]).to(rows[0].device, non_blocking=True)
         return TextFeatures(pad_sequence(rows, batch_first=True), mask)
 
 # %% ../../nbs/layers/03_text.ipynb #28e73903
