@@ -168,13 +168,13 @@ def _header(bones: Array, joint: int, depth: int, order: list[int]) -> Iterator[
         yield from (f"{tab}\t{line}" for line in ("End Site", "{", f"\t{offset(0.08 * unit(bones[joint]))}", "}"))
     yield f"{tab}}}"
 
-# %% ../../nbs/motion/08_bvh.ipynb #94c2c2ff
+# %% ../../nbs/motion/08_bvh.ipynb #20c1ecec
 def write_bvh(path: str | Path, poses: Poses, fps: float) -> None:
     """Write the poses atomically."""
     order: list[int] = []
     header, frames = ["HIERARCHY", *_header(bones_of(poses.rest), 0, 0, order)], len(poses.root)
-    with np.testing.suppress_warnings() as quiet:
-        quiet.filter(UserWarning, "Gimbal lock")  # the angles are still right
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Gimbal lock")  # the angles are still right
         angles = Rotation.from_matrix(poses.rotations[:, order].reshape(-1, 3, 3)).as_euler("YZX")
     values = np.hstack([poses.root, np.degrees(np.unwrap(angles.reshape(frames, -1), axis=0))])
     header += ["MOTION", f"Frames: {frames}", f"Frame Time: {1 / fps:.7f}"]

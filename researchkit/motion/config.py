@@ -42,7 +42,7 @@ class DataSettings(Settings):
     min_length: Positive = 40  # shorter clips and captioned spans are left out
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/00_config.ipynb #fc4988ca
+# %% ../../nbs/motion/00_config.ipynb #2ee0e491
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
@@ -79,7 +79,9 @@ class MotionConfig(DataSettings, TrainConfig):
     context: Free[Positive | None] = None  # frames that sampling looks at; by default the window's length
     preview_clips: Free[Count] = 2  # of each data set, drawn at each validation
     evaluator: Free[Path | None] = None  # a folder with the T2M evaluator's files, for the scores below
-    score_clips: Free[Count] = 0  # validation clips to generate and score at each validation
+    score_clips: Free[Count | None] = (
+        None  # to generate and score at each validation; by default all, or none without it
+    )
 
     def check(self) -> None:
         super().check()

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['INHERITED', 'describe', 'SeededStream', 'Stream', 'timeline', 'Conditioned', 'MotionModel']
 
-# %% ../../nbs/motion/21_generator.ipynb #5c0aa327
+# %% ../../nbs/motion/21_generator.ipynb #3cc8989e
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -169,7 +170,7 @@ class Conditioned(nn.Module):
         encoded = iter(self.encode([sentence for clip in clips for sentence in clip]))
         return lay_out([[next(encoded) for _ in clip] for clip in clips])
 
-# %% ../../nbs/motion/21_generator.ipynb #1ea1505f
+# %% ../../nbs/motion/21_generator.ipynb #0856f44f
 class MotionModel(Conditioned):
     """Motion from text. Methods take the fields of `SamplingOptions` as keywords."""
 
@@ -179,6 +180,11 @@ class MotionModel(Conditioned):
         clock = Clock(own["band"], own["sampling_steps"] or own["band"])
         flow, context = Flow(own["noise_type"], own["prediction"]), own["context"] or own["window_length"]
         return Sampler(clock, flow, own["attention"], own["guidance"], options.null_scale, context, options.churn)
+
+    def data_settings(self, joint_map: Path | None = None, up_axis: str | None = None) -> DataSettings:
+        """How to read files so that they suit this model."""
+        stored = {name: self.description[name] for name in DataSettings.hints() if name in self.description}
+        return DataSettings().updated(stored | {"joint_map": joint_map, "up_axis": up_axis})
 
     def stream(self, history: Array | None = None, **options: Any) -> Stream:
         """A motion to push prompts into, perhaps continuing the features `history` [T, channels]."""
