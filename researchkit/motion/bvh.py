@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Bvh', 'read_bvh', 'write_bvh']
 
-# %% ../../nbs/motion/08_bvh.ipynb #46c8ed8e
+# %% ../../nbs/motion/08_bvh.ipynb #cf647dea
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path

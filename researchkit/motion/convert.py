@@ -60,7 +60,7 @@ def _statistics(state: Mapping[str, Any], follow_path: bool, text_width: int) ->
     std = torch.where(std < (1e-3 if follow_path else 1e-6), 1, std)
     return {"mean": mean, "std": std, "text_mean": torch.zeros(text_width), "text_std": torch.ones(text_width)}
 
-# %% ../../nbs/motion/32_convert.ipynb #967b8b0d
+# %% ../../nbs/motion/32_convert.ipynb #92e97143
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """Carry out the `import` verb."""
     content = read_weights(file)
@@ -100,7 +100,8 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     load_weights(empty.to_empty(device="cpu"), tensors, file)
     notes = [
         f"the file does not record these, so they are taken as: {config.heads} heads, a band of {config.band}, "
-        f"{config.attention} attention, {config.noise_type} noise, {config.prediction} prediction, {config.text_encoder}"
+        f"{config.attention} attention, {config.noise_type} noise, {config.prediction} prediction, "
+        f"{config.text_encoder}"
     ]
     notes += [] if layout else [f"no known representation has {channels} channels, so it can only give features"]
     if layout in ("mei138", "soma271") and not options.rest_joints:

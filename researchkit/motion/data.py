@@ -71,10 +71,11 @@ class Split:
             files | captions | {"reading": digest([self.store.reader.joint_map, self.store.reader.rest.tolist()])}
         )
 
-# %% ../../nbs/motion/26_data.ipynb #456625a2
+# %% ../../nbs/motion/26_data.ipynb #a7a297b7
 def _settled(settings: DataSettings, stores: Sequence[Store | HeldStore]) -> dict[str, Any]:
     counts = Counter(layout_with(int(channels)) for store in stores for channels in store.channels)
-    name = settings.representation or next((name for name, _ in counts.most_common() if name), "humanml3d263")
+    commonest = next((name for name, _ in counts.most_common() if name), "humanml3d263")
+    name = settings.representation or commonest
     return {"representation": name, "fps": settings.fps or LAYOUTS[name].fps}
 
 

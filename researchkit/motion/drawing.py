@@ -79,9 +79,10 @@ def side_by_side(films: Sequence[Iterator[_Picture]], axis: int = 1) -> Iterator
         shown = [shown[place] if frame is None else frame for place, frame in enumerate(frames)]
         yield np.concatenate(shown, axis=axis)
 
-# %% ../../nbs/motion/03_drawing.ipynb #ead22045
+# %% ../../nbs/motion/03_drawing.ipynb #01a9ad12
 def stills(joints: Array, count: int = 6, side: int = 130) -> _Picture:
     """Evenly spaced frames, [count, side, side, 3], for a page that cannot play a video."""
     frames = np.linspace(0, len(joints) - 1, count).round().astype(int)
     trails = [joints[max(frame - _TRAIL, 0) : frame + 1, 0] for frame in frames]
-    return np.stack([draw_pose(joints[n], trail, _TINTS[0], side) for n, trail in zip(frames, trails, strict=True)])
+    images = (draw_pose(joints[n], trail, _TINTS[0], side) for n, trail in zip(frames, trails, strict=True))
+    return np.stack([np.asarray(image) for image in images])

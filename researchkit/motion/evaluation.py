@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'generate_pairs', 'Judge', 'plain_name', 'score', 'evaluate']
 
-# %% ../../nbs/motion/30_evaluation.ipynb #2629d8d5
+# %% ../../nbs/motion/30_evaluation.ipynb #6820c218
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from ..engine.world import World
 from ..media.splits import NOTHING_HELD_OUT
 from ..media.tables import write_table
 from .captions import runs_of
-from .catalogue import find_clips
+from .catalogue import Clip, find_clips
 from .config import EvalOptions
 from .data import Split, open_splits
 from .features import encode
@@ -121,10 +121,10 @@ class Judge:
 
 _PER_CLIP = ("foot_skate", "jitter", "bone_variation", "speed")
 
-# %% ../../nbs/motion/30_evaluation.ipynb #17ceca6e
+# %% ../../nbs/motion/30_evaluation.ipynb #97e727db
 def _summary(rows: Sequence[dict[str, Any]], options: EvalOptions) -> dict[str, Score]:
     shuffled = [rows[place] for place in keyed_rng(options.seed, "groups").permutation(len(rows))]
-    stacked = {
+    stacked: dict[str, Array] = {
         name: np.stack([row[name] for row in shuffled])
         for name in ("embedding", "gt_embedding", "text")
         if name in rows[0]
@@ -185,7 +185,7 @@ def score(
         scores |= {} if half is None else {f"{name}_ci95": half}
     return scores | {"extractor": "t2m" if evaluator else "kinematic"}, first
 
-# %% ../../nbs/motion/30_evaluation.ipynb #9ce6c18d
+# %% ../../nbs/motion/30_evaluation.ipynb #11357903
 def _protocol(
     model: MotionModel, options: EvalOptions, evaluator: Evaluator | None, rows: Sequence[dict[str, Any]]
 ) -> str:
@@ -216,10 +216,8 @@ def evaluate(model: MotionModel, options: EvalOptions, world: World) -> dict[str
     settings = model.data_settings(options.joint_map, options.up_axis)
     found = find_clips(options.data, settings)
     unsplit = options.split == "val" and not found.split("val") and not settings.val_share
-    clips = {options.split: found.split("train" if unsplit else options.split)}
-    data = replace(
-        open_splits(dict(clips), settings, options.limit, options.cache_dir, world), unlisted=found.skipped
-    )
+    clips: dict[str, list[Clip]] = {options.split: found.split("train" if unsplit else options.split)}
+    data = replace(open_splits(clips, settings, options.limit, options.cache_dir, world), unlisted=found.skipped)
     if not clips[options.split] and found.clips:
         raise UserError(f"{options.data[0]} has no {options.split} clips; try --split all")
     scores, rows = score(model, split := data.require(options.split, options.data), options, world, evaluator)

@@ -25,11 +25,11 @@ GAITS = {
     "squat": ("a person does squats", "someone is squatting"),
 }
 
-# %% ../../nbs/motion/04_gaits.ipynb #fd7dd67b
+# %% ../../nbs/motion/04_gaits.ipynb #c2b02e13
 def _angles(kind: str, phase: Array, vigour: float) -> Array:
     angles = np.zeros((len(phase), 22, 3))
     joint = dict(zip(JOINTS, angles.swapaxes(0, 1), strict=True))
-    swing = vigour * {"walk": 0.38, "circle": 0.33, "run": 0.65}.get(kind, 0.0)
+    swing = vigour * {"walk": 0.3, "circle": 0.26, "run": 0.52}.get(kind, 0.0)
     depth = vigour * 0.5 * (1 - np.cos(phase / 2)) * (kind == "squat")
     for side, sign in (("left", 1), ("right", -1)):
         joint[f"{side}_hip"][:, 0] = -sign * swing * np.sin(phase) - 1.2 * depth

@@ -22,15 +22,15 @@ from .decoding import decode
 from .drawing import stills
 from .rotations import Array
 from .store import Store
-from ..show.grids import labelled_rows, short_text
+from ..show.grids import labelled_rows
 
-# %% ../../nbs/motion/33_inspection.ipynb #cc70ea4a
+# %% ../../nbs/motion/33_inspection.ipynb #da1467d7
 def clips_picture(clips: Iterable[tuple[Array, Iterable[str]]], rest: Array) -> Picture:
     """A row of stills for each pair of features and prompts."""
     rows = [
         (stills(decode(features, rest=rest)), " | ".join(dict.fromkeys(prompts))) for features, prompts in clips
     ]
-    return labelled_rows([row for row, _ in rows], [short_text(words, 44) or "(no text)" for _, words in rows])
+    return labelled_rows([row for row, _ in rows], [words or "(no text)" for _, words in rows])
 
 # %% ../../nbs/motion/33_inspection.ipynb #b4b37f34
 def _spread(values: list[float]) -> dict[str, float]:

@@ -140,7 +140,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #dc02896d
+# %% ../../nbs/motion/35_recipe.ipynb #c34c0a26
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -150,7 +150,7 @@ class MotionRecipe(_MotionData):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
 
     @cached_property
-    def text_encoder(self) -> nn.Module:
+    def text_encoder(self) -> Any:
         """Held, so that the model finds it already open."""
         return open_encoder(str(self.config.text_encoder), self.config.text_bf16)
 

@@ -60,7 +60,7 @@ def shortest_arc(start: Array, end: Array) -> Array:
     angle = np.arctan2(sine, (a * b).sum(-1, keepdims=True))
     return from_rotvec(unit(np.where(sine < 1e-9, perpendicular, axis)) * angle)
 
-# %% ../../nbs/motion/01_rotations.ipynb #c741c9ee
+# %% ../../nbs/motion/01_rotations.ipynb #fb9a3eb1
 def axis_named(name: str) -> Array:
     """The unit vector of `x`, `y` or `z`, perhaps after a minus sign."""
-    return np.eye(3)["xyz".index(name[-1])] * (-1 if name[0] == "-" else 1)
+    return np.asarray(np.eye(3)["xyz".index(name[-1])] * (-1 if name[0] == "-" else 1))
