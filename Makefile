@@ -25,6 +25,7 @@ bench: $(VENV)/.installed-dev
 	python benchmarks/groupdiff_cache.py
 	python benchmarks/views_speed.py
 	python benchmarks/grasp_geometry.py
+	python benchmarks/motion_speed.py
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme

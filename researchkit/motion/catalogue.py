@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Clip', 'files_of', 'Catalogue', 'find_clips']
 
-# %% ../../nbs/motion/24_catalogue.ipynb #d0ad2c5a
+# %% ../../nbs/motion/24_catalogue.ipynb #dd10bb8f
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..media.tables import Record, read_table, read_text
 from .captions import Caption, Skipped, are_segments, read_captions
 from .config import DataSettings
 
-# %% ../../nbs/motion/24_catalogue.ipynb #2a07c9e6
+# %% ../../nbs/motion/24_catalogue.ipynb #a88f65bb
 @dataclass(frozen=True)
 class Clip:
     """A motion file and what is said of it."""
@@ -35,8 +36,9 @@ class Clip:
 
 
 def files_of(clips: Sequence[Clip]) -> FileList:
-    """The clips' files, labelled by their first captions."""
-    labels = {text: number for number, text in enumerate(sorted({clip.captions[0].text for clip in clips}))}
+    """The clips' files, labelled by their first captions; those whose caption is unique share one label."""
+    counts = Counter(clip.captions[0].text for clip in clips)
+    labels = {text: number if counts[text] > 1 else -1 for number, text in enumerate(sorted(counts))}
     sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in clips]
     return FileList.of(
         [

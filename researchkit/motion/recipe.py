@@ -140,7 +140,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #c34c0a26
+# %% ../../nbs/motion/35_recipe.ipynb #1a08554d
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -183,10 +183,11 @@ class MotionRecipe(_MotionData):
         return {name: value for name, value in found.items() if name == "extractor" or isinstance(value, float)}
 
     def preview(self, model: Any) -> dict[str, Picture]:
+        train, val, count = self.data.splits["train"], self.data.splits["val"], self.config.preview_clips
+        covered = {entry.clip.folder for entry in val.entries}
+        others = replace(train, entries=[entry for entry in train.entries if entry.clip.folder not in covered])
         with suppress(Unreadable):
-            return preview_clips(
-                model, self.data.splits["val"] or self.data.splits["train"], self.config.preview_clips
-            )
+            return preview_clips(model, others, count) | preview_clips(model, val, count)
         return {}
 
     @classmethod

@@ -202,3 +202,8 @@ def test_other_representations_train_and_predict(train, tmp_path, channels, fps)
     motion = rk.load(tmp_path / "run").predict("walks", 0.2)
     motion.save(tmp_path / "a.bvh")
     assert motion.joints.shape == (fps // 5, 22, 3) and np.isfinite(motion.joints).all()
+
+
+def test_clips_with_unique_captions_are_held_out_too(tmp_path):
+    clips = {str(n): (WALK[:1], f"wording {n}") for n in range(100)}
+    assert 10 < len(find_clips([feature_folder(tmp_path, clips)], DataSettings(val_share=0.2)).split("val")) < 30
