@@ -2,9 +2,9 @@
 
     python benchmarks/motion_speed.py [--presets tiny humanml3d] [--rounds 5]
 
-The baseline is the original's algorithm: every update recomputes all history. It shares our weights and kernels, and
-keeps our text cache and batched guidance, which the original lacks. Weights are random, since they do not change the
-work. One thread is used, contenders take turns, times are CPU seconds, and ratios are medians of the rounds.
+The baseline is the original's algorithm: every update recomputes all history. It shares our weights and kernels,
+and keeps our text cache and batched guidance. Weights are random, since they do not change the work. One thread is
+used, contenders take turns, times are CPU seconds, and ratios are medians of the rounds.
 """
 
 import argparse
@@ -59,10 +59,8 @@ def cache(preset, rounds):
             times[cached].append(timed(stream.push, PROMPTS[0])[0])
     ours, theirs = (stream.source.frames.x[0, -model.description["band"] :] for stream in streams.values())
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
-    each = 1000 * statistics.median(times[True])
-    print(
-        f"{preset}: an update after 600 frames takes {each:.1f} ms, {ratio(times[False], times[True])} faster; target 8"
-    )
+    each, gain = 1000 * statistics.median(times[True]), ratio(times[False], times[True])
+    print(f"{preset}: an update after 600 frames takes {each:.1f} ms, {gain} faster; target 8")
 
 
 def endless(rounds):

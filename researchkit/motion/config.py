@@ -42,7 +42,7 @@ class DataSettings(Settings):
     min_length: Positive = 40  # shorter clips and captioned spans are left out
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/00_config.ipynb #2ee0e491
+# %% ../../nbs/motion/00_config.ipynb #88ad32da
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
@@ -73,6 +73,7 @@ class MotionConfig(DataSettings, TrainConfig):
     loss_matrix: Path | None = None  # an .npy file that holds W instead
     kinematic_weight: Amount = 1.0  # κ, the weight of W beside the identity
     root_weight: Amount = 1.0  # multiplies the squared error of the first four channels
+    pose_weight: Amount = 1.0  # the same for channels 4 to 66, which place humanml3d263's other joints
 
     sampling_steps: Free[Positive | None] = None  # for each frame; a multiple of the band, by default the band
     guidance: Free[Amount] = 4.0  # 1 is none

@@ -20,7 +20,7 @@ from .losses import kinematic_matrix, quadratic_error
 from .packing import packed_mask
 from .schedule import Flow
 
-# %% ../../nbs/motion/22_wrappers.ipynb #f2192ce2
+# %% ../../nbs/motion/22_wrappers.ipynb #118ef6f6
 class Denoising(Wrapper):
     """The loss of packed windows."""
 
@@ -46,8 +46,9 @@ class Denoising(Wrapper):
                 matrix = kinematic_matrix(config.kinematic_loss, matrix, self.model.std)
             identity = torch.eye(len(matrix), device=matrix.device)
             matrix = (identity + config.kinematic_weight * matrix) / (1 + config.kinematic_weight)
-        is_root = torch.arange(residual.shape[-1], device=residual.device) < 4 - self.model.path_channels
-        return quadratic_error(residual * torch.where(is_root, config.root_weight**0.5, 1.0), matrix)
+        channel = torch.arange(residual.shape[-1], device=residual.device) + self.model.path_channels
+        weights = torch.where(channel < 4, config.root_weight, torch.where(channel < 67, config.pose_weight, 1.0))
+        return quadratic_error(residual * weights.sqrt(), matrix)
 
     def predict(self, clips: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The prediction and the target, both [B, N, predicted channels]."""
