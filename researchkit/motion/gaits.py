@@ -25,11 +25,11 @@ GAITS = {
     "squat": ("a person does squats", "someone is squatting"),
 }
 
-# %% ../../nbs/motion/04_gaits.ipynb #c2b02e13
+# %% ../../nbs/motion/04_gaits.ipynb #eee102fd
 def _angles(kind: str, phase: Array, vigour: float) -> Array:
     angles = np.zeros((len(phase), 22, 3))
     joint = dict(zip(JOINTS, angles.swapaxes(0, 1), strict=True))
-    swing = vigour * {"walk": 0.3, "circle": 0.26, "run": 0.52}.get(kind, 0.0)
+    swing = vigour * {"walk": 0.38, "circle": 0.33, "run": 0.62}.get(kind, 0.0)
     depth = vigour * 0.5 * (1 - np.cos(phase / 2)) * (kind == "squat")
     for side, sign in (("left", 1), ("right", -1)):
         joint[f"{side}_hip"][:, 0] = -sign * swing * np.sin(phase) - 1.2 * depth
@@ -44,18 +44,17 @@ def _angles(kind: str, phase: Array, vigour: float) -> Array:
         joint["right_elbow"][:, 1], joint["right_elbow"][:, 2] = 0, -1.1 - 0.5 * vigour * np.sin(2 * phase)
     return angles
 
-# %% ../../nbs/motion/04_gaits.ipynb #e768ad04
+# %% ../../nbs/motion/04_gaits.ipynb #ed8ba429
 def gait(kind: str, frames: int, seed: int = 0) -> Poses:
     """One of `GAITS` at 20 frames a second; `seed` varies its tempo, vigour and starting phase."""
     tempo, vigour, start = keyed_rng(seed, f"gait/{kind}").uniform([0.92, 0.92, 0], [1.08, 1.08, 4 * np.pi])
     time = np.arange(frames) / 20
-    rotations = from_rotvec(
-        _angles(kind, start + 2 * np.pi * tempo * (1.4 if kind == "run" else 0.95) * time, vigour)
-    )
+    phase = start + 2 * np.pi * tempo * (1.4 if kind == "run" else 0.95) * time
+    rotations = from_rotvec(_angles(kind, phase, vigour))
     rotations[:, 0] = yaw(time * (kind == "circle"))
     on_the_spot = Poses(T_POSE, np.zeros((frames, 3)), rotations).joints()
     ankles = on_the_spot[:, 7:9]
-    planted = (ankles[1:, :, 1] + ankles[:-1, :, 1]).argmin(1)
+    planted = (np.cos((phase[1:] + phase[:-1]) / 2) > 0).astype(int)
     root = np.cumsum([np.zeros(3), *-np.diff(ankles, axis=0)[np.arange(frames - 1), planted]], axis=0)
     root[:, 1] = -on_the_spot[..., 1].min(1)
     return Poses(T_POSE, root, rotations)
