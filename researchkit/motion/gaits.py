@@ -25,7 +25,7 @@ GAITS = {
     "squat": ("a person does squats", "someone is squatting"),
 }
 
-# %% ../../nbs/motion/04_gaits.ipynb #eee102fd
+# %% ../../nbs/motion/04_gaits.ipynb #456e0047
 def _angles(kind: str, phase: Array, vigour: float) -> Array:
     angles = np.zeros((len(phase), 22, 3))
     joint = dict(zip(JOINTS, angles.swapaxes(0, 1), strict=True))
@@ -33,7 +33,7 @@ def _angles(kind: str, phase: Array, vigour: float) -> Array:
     depth = vigour * 0.5 * (1 - np.cos(phase / 2)) * (kind == "squat")
     for side, sign in (("left", 1), ("right", -1)):
         joint[f"{side}_hip"][:, 0] = -sign * swing * np.sin(phase) - 1.2 * depth
-        joint[f"{side}_knee"][:, 0] = 2.2 * swing * np.maximum(sign * np.cos(phase), 0) + 2 * depth
+        joint[f"{side}_knee"][:, 0] = 2.2 * swing * np.maximum(sign * np.cos(phase), 0) ** 2 + 2 * depth
         joint[f"{side}_ankle"][:, 0] = -0.8 * depth
         joint[f"{side}_collar"][:, 0] = sign * swing * np.sin(phase) - 1.2 * depth
         joint[f"{side}_shoulder"][:, 2] = -1.35 * sign
