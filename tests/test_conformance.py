@@ -3,15 +3,18 @@
 import json
 import math
 import shutil
+import zlib
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 import torch
 import yaml
 from fastai.callback.core import Callback
+from jobs import on_ranks
 from support import (
     assert_agree,
     assert_identical,
@@ -136,6 +139,68 @@ def test_two_processes_agree_with_one(case, tmp_path):
     assert_agree(tmp_path, case.reference)
     assert_agree(tmp_path, case.reference, "val/loss")
     assert column(tmp_path, "samples_seen") == column(case.reference, "samples_seen")
+
+
+class Stop(Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def after_batch(self):
+        self.learn.stopping |= self.training and self.learn.step == self.at
+
+
+def fingerprint(sample):
+    """A hash of a sample's numbers, which include its crop and its noise."""
+    arrays = [
+        np.asarray(v) for v in sample.values() if isinstance(v, np.ndarray | np.generic | torch.Tensor | float)
+    ]
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+def noting_samples(learn, file):
+    """Make the learner add a line to `file` for each training sample that it loads."""
+    feed, load = learn.dls.train.dataset, learn.dls.train.dataset.load
+
+    def load_and_note(row):
+        sample = load(row)
+        with file.open("a") as lines:
+            lines.write(f"{row.step} {row.part}/{row.index} {fingerprint(sample)}\n")
+        return sample
+
+    feed.load = load_and_note
+    return learn
+
+
+def noted(file):
+    return {tuple(line.split()) for line in file.read_text().splitlines()}
+
+
+@pytest.mark.slow
+def test_a_run_goes_from_one_process_to_two_to_three_to_one_and_from_ddp_to_fsdp(case, tmp_path):
+    def train(*legs, out=tmp_path / "run"):
+        for until, parallel in legs:
+            learn = case.learner(out, parallel=parallel, cbs=Stop(until))
+            assert noting_samples(learn, out.with_suffix(".txt")).run().step == until
+
+    train((STEPS, "ddp"), out=tmp_path / "unbroken")
+    train((3, "ddp"))
+    on_ranks(2, lambda: train((6, "ddp"), (10, "fsdp")))
+    on_ranks(3, lambda: train((14, "fsdp"), (15, "ddp"), (17, "fsdp")))
+    train((STEPS, "ddp"))
+    assert noted(tmp_path / "run.txt") == noted(tmp_path / "unbroken.txt")
+    for key in ("loss", "lr", "samples_seen", "val/loss"):
+        assert_agree(tmp_path / "run", case.reference, key)
+
+
+@pytest.mark.slow
+def test_fsdp_agrees_with_micro_batches_and_recomputation_and_leaves_a_whole_model(case, tmp_path):
+    half = -(-case.learner(None).config.batch_size // 4)
+    flags = ("--parallel", "fsdp", "--micro-batch-size", half, "--grad-checkpointing")
+    on_ranks(2, lambda: succeed(cli(*case.train(tmp_path / "run", *flags))))
+    for key in ("loss", "grad_norm", "val/loss"):
+        assert_agree(tmp_path / "run", case.reference, key)
+    assert case.predict(tmp_path / "run", tmp_path / "a") == case.predict(tmp_path / "run/model", tmp_path / "b")
+    assert contents(tmp_path / "run" / "media").keys() == contents(case.reference / "media").keys()
 
 
 def test_workers_change_nothing(case, tmp_path):

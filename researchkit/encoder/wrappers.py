@@ -42,8 +42,8 @@ def active_classes(task: Task, rows: Indices, seed: int, step: int, name: str) -
     active[positives[(positives >= owned.start) & (positives < owned.stop)] - owned.start] = True
     return active
 
-# %% ../../nbs/encoder/17_wrappers.ipynb #612328c3
-def _embed(model: nn.Module, micro_batch: MicroBatch) -> dict[str, Tensor]:
+# %% ../../nbs/encoder/17_wrappers.ipynb #28183e55
+def _embed(model: nn.Module, micro_batch: MicroBatch, passes: int) -> dict[str, Tensor]:
     alike = defaultdict(list)
     for name, part in micro_batch.items():
         alike[part["patches"].shape[1]].append(name)
@@ -57,9 +57,12 @@ def _embed(model: nn.Module, micro_batch: MicroBatch) -> dict[str, Tensor]:
             model(patches, positions).split([len(micro_batch[name]["labels"]) for name in names]),
             strict=True,
         )
+    name, part = next(iter(micro_batch.items()))
+    for _ in range(passes - len(alike)):  # under FSDP, a pass that one process makes must be made by all
+        embeddings[name] = embeddings[name] + 0 * model(part["patches"][:1], part["positions"][:1])
     return embeddings
 
-# %% ../../nbs/encoder/17_wrappers.ipynb #5cf8f19b
+# %% ../../nbs/encoder/17_wrappers.ipynb #4da3372c
 class ClusterDiscrimination(Wrapper):
     """A model that maps uint8 patches and positions to embeddings, with its heads."""
 
@@ -75,6 +78,7 @@ class ClusterDiscrimination(Wrapper):
         super().__init__(model)
         self.heads = nn.ModuleDict({f"{name}_head": task.head for name, task in tasks.items()})
         self.tasks, self.slots, self.seed, self.world, self.loss = tasks, slots, seed, world, loss
+        self.passes = 0  # through the model, at least, for each micro-batch
 
     def shards(self) -> dict[str, Shard]:
         return {
@@ -89,6 +93,9 @@ class ClusterDiscrimination(Wrapper):
                 name.partition("/")[0] for name, part in micro_batch.items() for _ in range(len(part["labels"]))
             )
         everyone = self.world.gather(most)
+        if self.split:
+            lengths = [{part["patches"].shape[1] for part in one.values()} for one in batch.micro_batches]
+            self.passes = max(self.world.gather(max(map(len, lengths)))) if self.training else 0
         self.capacity = {name: rows for name in self.tasks if (rows := max(own[name] for own in everyone))}
         for name in self.capacity:
             task, planned = (
@@ -102,7 +109,7 @@ class ClusterDiscrimination(Wrapper):
             )
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
-        terms: dict[str, Term] = self._judge(micro_batch, _embed(self.model, micro_batch))
+        terms: dict[str, Term] = self._judge(micro_batch, _embed(self.model, micro_batch, self.passes))
         return terms
 
     @torch.compiler.disable

@@ -51,7 +51,7 @@ class Piece:
         """Rows `start` to `stop - 1` of the whole tensor, which must lie in this piece."""
         return self.tensor[start - self.offset : stop - self.offset]
 
-# %% ../../nbs/engine/08_checkpoints.ipynb #706ca53f
+# %% ../../nbs/engine/08_checkpoints.ipynb #2c33ffbd
 @dataclass(frozen=True)
 class StoredPieces:
     """A sharded tensor in a checkpoint."""
@@ -62,8 +62,10 @@ class StoredPieces:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """Rows `start` to `stop - 1` of the whole tensor."""
-        pieces = []
+        pieces, nearest = [], max(offset for _, offset in self.places if offset <= start)
         for path, offset in self.places:
+            if not nearest <= offset <= stop:
+                continue  # with hundreds of processes, opening every file would take minutes
             with safe_open(path, "pt") as file:
                 piece = file.get_slice(self.name)
                 first, last = (min(max(row - offset, 0), piece.get_shape()[0]) for row in (start, stop))
@@ -88,14 +90,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(mode)  # safetensors makes its files private, whatever the umask says
     sync(path)
 
-# %% ../../nbs/engine/08_checkpoints.ipynb #8897a843
+# %% ../../nbs/engine/08_checkpoints.ipynb #1678242c
 def _write_share(folder: Path, state: State, world: World) -> dict[str, Any]:
     """Write this process's files, and describe them."""
     files: dict[str, dict[str, Tensor]] = {}
     pieces: dict[str, dict[str, tuple[int, int]]] = {}
     for name, value in state.items():
         if isinstance(value, Piece):
-            file = f"shard_{world.rank:04d}.safetensors"
+            file = f"{name.split('/')[0]}.shard_{world.rank:04d}.safetensors"
             files.setdefault(file, {})[name] = value.tensor
             pieces.setdefault(file, {})[name] = (value.offset, value.total_rows)
         elif isinstance(value, Tensor) and world.is_main:
@@ -161,7 +163,7 @@ def _naming_failures(path: Path, work: Any) -> Any:
 class Damaged(UserError):
     """A checkpoint whose files are not as they were written."""
 
-# %% ../../nbs/engine/08_checkpoints.ipynb #ef413110
+# %% ../../nbs/engine/08_checkpoints.ipynb #82ccf876
 class Checkpoint:
     """A checkpoint folder."""
 
@@ -180,16 +182,16 @@ class Checkpoint:
             raise Damaged(f"{path / 'checkpoint.json'} is damaged: it does not match its checksum")
         self.step: int = self.record["step"]
 
-    def verify(self, section: str | None = None) -> None:
-        """Raise `Damaged` unless every file, or that of `section`, matches its checksum."""
-        for path, entry in self._files(section).items():
+    def verify(self, prefix: str = "") -> None:
+        """Raise `Damaged` unless every file that may hold names with `prefix` matches its checksum."""
+        for path, entry in self.files(prefix).items():
             if not path.is_file() or checksum(path) != entry["sha256"]:
                 raise Damaged(f"{path} is damaged: it is missing or does not match its checksum")
 
-    def read(self, section: str | None = None) -> State:
-        """The stored state, or only the whole tensors whose names start with `section`."""
-        state: State = {} if section else dict(self.record["values"])
-        for path, entry in self._files(section).items():
+    def read(self, prefix: str = "") -> State:
+        """The stored state, or only what is in the files that may hold names with `prefix`."""
+        state: State = {} if prefix else dict(self.record["values"])
+        for path, entry in self.files(prefix).items():
             for name, (offset, total_rows) in entry["pieces"].items():
                 state.setdefault(name, StoredPieces(name, total_rows, [])).places.append((path, offset))
             if not entry["pieces"]:
@@ -200,9 +202,23 @@ class Checkpoint:
                 value.places.sort(key=lambda place: place[1])
         return state
 
-    def _files(self, section: str | None) -> dict[Path, Any]:
-        files = self.record["files"].items()
-        return {self.path / Path(name).name: entry for name, entry in files if section in (None, Path(name).stem)}
+    def whole(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start with `prefix`, without it, verified and with their pieces joined."""
+        self.verify(prefix)
+        return {
+            name.removeprefix(prefix): value if isinstance(value, Tensor) else value.rows(0, value.total_rows)
+            for name, value in self.read(prefix).items()
+            if name.startswith(prefix)
+        }
+
+    def files(self, prefix: str = "") -> dict[Path, Any]:
+        """The files that may hold tensors whose names start with `prefix`, and their descriptions."""
+        return {
+            self.path / Path(file).name: entry
+            for file, entry in self.record["files"].items()
+            if prefix.partition("/")[0] in ("", Path(file).stem)
+            or any(name.startswith(prefix) for name in entry["pieces"])
+        }
 
 # %% ../../nbs/engine/08_checkpoints.ipynb #5835c01a
 def list_checkpoints(folder: Path) -> dict[int, Path]:

@@ -14,7 +14,7 @@ from typing import ClassVar, Literal
 from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
 
-# %% ../../nbs/engine/00_config.ipynb #e5378a93
+# %% ../../nbs/engine/00_config.ipynb #5c8536f1
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     """Settings shared by all recipes."""
@@ -86,6 +86,7 @@ class TrainConfig(Settings):
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
 
     device: Free[str] = "auto"  # auto, cpu, mps, cuda or cuda:N
+    parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # fsdp shards weights and their optimiser over the processes
     collective_timeout: Free[Positive] = 600  # seconds that processes wait for one another within a step
     precision: Free[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"  # auto: 16 bits on CUDA, else fp32
     tf32: Free[bool] = True  # allow TF32 products on CUDA
@@ -104,7 +105,7 @@ class TrainConfig(Settings):
     keep_last: Free[Positive] = 2  # newest checkpoints to keep; at least 2
     keep_every: Free[Count] = 0  # also keep a checkpoint at each multiple of this step; 0 disables
     keep_best: Free[tuple[str, ...]] = ("val/loss",)  # keep the lowest of each score, or with NAME:max the highest
-    background_saves: Free[bool] = False  # write checkpoints from a copy, while training goes on
+    background_saves: Free[bool] = False  # write checkpoints from a copy, while training goes on; fsdp always does
     save_patience: Free[Amount] = 60.0  # stop when saving has kept failing for this many minutes
     tensorboard: Free[bool] = False  # log to RUN/tensorboard
     wandb: Free[bool] = False  # log to Weights & Biases

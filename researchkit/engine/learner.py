@@ -35,7 +35,7 @@ def _instead(name: str, advice: str) -> Callable[..., None]:
 
     return refuse
 
-# %% ../../nbs/engine/17_learner.ipynb #85ccfaf8
+# %% ../../nbs/engine/17_learner.ipynb #8dd725bd
 class _Experiments(Runner):
     path: Path
 
@@ -50,8 +50,20 @@ class _Experiments(Runner):
     def _reset_group(self, number: int, settings: dict[str, Any]) -> None:
         self.optimizer.param_groups[number].update(settings)
 
+    def _refuse_shards(self) -> None:
+        if self.wrapper.split:
+            raise UserError(
+                "under fsdp, fastai's save and load would see only some rows; use keep_best and rk.load"
+            )
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        """Fastai's `save`."""
+        self._refuse_shards()
+        return super().save(*args, **kwargs)
+
     def load(self, *args: Any, **kwargs: Any) -> Self:
         """Fastai's `load`. The weight average starts anew from what was loaded."""
+        self._refuse_shards()
         super().load(*args, **kwargs)
         self.notify("after_load")
         return self
@@ -84,7 +96,7 @@ class _Experiments(Runner):
             for buffer, kept in zip(self.wrapper.buffers(), buffers, strict=True):
                 buffer.copy_(kept)
 
-# %% ../../nbs/engine/17_learner.ipynb #b9e13dee
+# %% ../../nbs/engine/17_learner.ipynb #c2b93ad0
 class RunLearner(_Experiments):
     """A fastai `Learner` for one run of a recipe. It starts from the run's newest checkpoint."""
 
@@ -97,6 +109,16 @@ class RunLearner(_Experiments):
                 yield
         finally:
             self.wrapper.train(training)
+
+    def outcome(self) -> dict[str, Any]:
+        """How the last `run` ended, as JSON values."""
+        status = "already finished" if self.already_finished else "stopped" if self.step < self.end else "finished"
+        return {
+            "status": status,
+            "step": self.step,
+            "model": str(Path(self.config.out or "", "model")),
+            **self.scores,
+        }
 
     def validate(self) -> dict[str, Any]:
         """The validation scores of the present weights, averaged if the run keeps an average."""

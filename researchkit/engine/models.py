@@ -20,7 +20,7 @@ from ..core.errors import UserError, unknown_name
 from ..core.files import atomic_folder, read_record, write_record
 from .checkpoints import Checkpoint, list_checkpoints, write_tensors
 from .recipe import Extras, RecipeClass, find_recipe
-from .state import load_weights, section
+from .state import load_weights
 from .world import pick_device
 
 # %% ../../nbs/engine/12_models.ipynb #2e784bc9
@@ -107,17 +107,15 @@ def stored_step(folder: Path) -> int | None:
     whole = _is_ours(folder) and (folder / "model.safetensors").exists()
     return read_record(folder / "config.json", "model", FORMAT_VERSION)["step"] if whole else None
 
-# %% ../../nbs/engine/12_models.ipynb #bfdefbd2
+# %% ../../nbs/engine/12_models.ipynb #60a3cfdc
 def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     """The model in a checkpoint."""
     record = checkpoint.record
-    averaged = "ema.safetensors" in record["files"]
+    averaged = bool(checkpoint.files("ema/"))
     if weights == "ema" and not averaged:
         raise UserError(f"{checkpoint.path} was trained without a weight average; use --weights raw")
     weights = weights or ("ema" if averaged else "raw")
-    file, prefix = ("ema", "ema/") if weights == "ema" else ("weights", "weights/model.")
-    checkpoint.verify(file)
-    tensors = section(checkpoint.read(file), prefix)
+    tensors = checkpoint.whole("ema/" if weights == "ema" else "weights/model.")
     return StoredModel(
         record["recipe"], record["model"], tensors, checkpoint.step, weights, record["parts"].get("model")
     )

@@ -28,7 +28,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 def _assign(tensor: Tensor, value: Tensor, unless: Tensor | None) -> None:
     tensor.copy_(value if unless is None else torch.where(unless > 0, tensor, value))
 
-# %% ../../nbs/engine/06a_muon.ipynb #f6be6a72
+# %% ../../nbs/engine/06a_muon.ipynb #f425edee
 class Muon(torch.optim.Optimizer):
     """Muon for the matrices of groups with `hidden=True`, and AdamW for the other groups."""
 
@@ -44,6 +44,7 @@ class Muon(torch.optim.Optimizer):
             groups, {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "weight_decay": 0.0, "hidden": False}
         )
         self._step_supports_amp_scaling = bool(fused)  # it obeys `found_inf`, torch's tensor for "skip this step"
+        self.split: dict[Tensor, tuple[int, int]] = {}  # the offset and total rows of each sharded weight
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -61,10 +62,17 @@ class Muon(torch.optim.Optimizer):
         by_shape, skip = defaultdict(list), getattr(self, "found_inf", None)
         for weight, momentum in zip(weights, self._moments(weights, "momentum"), strict=True):
             _assign(momentum, momentum.lerp(weight.grad, 0.05), skip)
-            by_shape[weight.shape].append((weight, weight.grad.lerp(momentum, 0.95)))  # Nesterov's look ahead
-        for shape, pairs in by_shape.items():
-            updates = orthogonalised(torch.stack([direction for _, direction in pairs]))
-            for (weight, _), update in zip(pairs, updates, strict=True):
+            direction = weight.grad.lerp(momentum, 0.95)  # Nesterov's look ahead
+            offset, rows = self.split.get(weight, (0, len(weight)))
+            if self.split:
+                direction = torch.nn.functional.pad(direction, (0, 0, offset, rows - offset - len(weight)))
+            by_shape[direction.shape].append((weight, offset, direction))
+        for shape, members in by_shape.items():
+            directions = torch.stack([direction for *_, direction in members])
+            if self.split:
+                torch.distributed.all_reduce(directions)
+            for (weight, offset, _), whole in zip(members, orthogonalised(directions), strict=True):
+                update = whole[offset : offset + len(weight)]
                 decayed = weight * (1 - group["lr"] * group["weight_decay"])
                 _assign(weight, decayed.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5), skip)
 

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Term', 'shares_of', 'Shard', 'Wrapper']
 
-# %% ../../nbs/engine/05_wrapper.ipynb #b2a1762a
-from collections.abc import Mapping
+# %% ../../nbs/engine/05_wrapper.ipynb #0e3d4119
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -36,13 +36,23 @@ class Shard(NamedTuple):
     offset: int
     total_rows: int
 
-# %% ../../nbs/engine/05_wrapper.ipynb #e229a672
+# %% ../../nbs/engine/05_wrapper.ipynb #f1b3b7a2
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    lists = nn.ModuleList | nn.Sequential
+    for child in module.children():
+        if isinstance(module, lists) and not isinstance(child, lists | nn.ModuleDict) and list(child.children()):
+            yield child
+        else:
+            yield from _blocks_in(child)
+
+# %% ../../nbs/engine/05_wrapper.ipynb #30719c4c
 class Wrapper(nn.Module):
     """A model with everything that turns a micro-batch into a loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.split: dict[str, Shard] = {}  # the parameters that FSDP has sharded
 
     def begin_step(self, batch: Batch) -> None:
         """See the plan and counts of the whole step, before its first micro-batch."""
@@ -58,6 +68,14 @@ class Wrapper(nn.Module):
     def shards(self) -> dict[str, Shard]:
         """The parameters and buffers, outside `model`, of which this process holds only some rows."""
         return {}
+
+    def all_shards(self) -> dict[str, Shard]:
+        """The wrapper's own shards, and FSDP's."""
+        return self.shards() | self.split
+
+    def blocks(self) -> list[nn.Module]:
+        """What FSDP makes whole one at a time. All processes must call each equally often in a micro-batch."""
+        return list(_blocks_in(self.model))
 
     def clip_groups(self) -> dict[str, list[str]]:
         """The parameter names that `clip_per_module` clips together: those of the model, and of each head."""

@@ -68,7 +68,7 @@ class _Attempts(RunCallback):
             except OSError as error:
                 log.warning("cannot remove %s: %s", saved[step], error.strerror)
 
-# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #e3645c09
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #bcde99ef
 class _Saves(_Attempts):
     def __init__(self) -> None:
         self.best: _Best = {}
@@ -101,7 +101,7 @@ class _Saves(_Attempts):
         except NotSaved as error:
             return self._failed(error, world)
         state, rest = learn.state(), (learn.about(), dict(self.best))
-        if learn.config.background_saves:
+        if learn.config.background_saves or learn.wrapper.split:
             own = copy_state({k: v for k, v in state.items() if world.is_main or isinstance(v, Piece)})
             self.writing = self.thread.submit(self._write, learn.step, own, *rest, world.over("background"))
         else:

@@ -13,7 +13,7 @@ from torch.nn.utils import get_total_norm
 from .base import EngineCallback, is_due
 from ..optimizers import gradient_values
 
-# %% ../../../nbs/engine/callbacks/04_clipping.ipynb #182cdffb
+# %% ../../../nbs/engine/callbacks/04_clipping.ipynb #217e0193
 class Clipping(EngineCallback):
     """Clip the whole gradient, or each module's, and leave its earlier norm in `learn.grad_norm`."""
 
@@ -21,7 +21,7 @@ class Clipping(EngineCallback):
 
     def before_fit(self) -> None:
         wrapper = self.learn.wrapper
-        named, shards = dict(wrapper.named_parameters()), wrapper.shards()
+        named, shards = dict(wrapper.named_parameters()), wrapper.all_shards()
         groups = wrapper.clip_groups().values() if self.learn.config.clip_per_module else [list(named)]
         self.groups = [
             (

@@ -15,17 +15,22 @@ from torch.nn.parallel import DistributedDataParallel
 from .base import EngineCallback
 from ..optimizers import gradient_values
 
-# %% ../../../nbs/engine/callbacks/01_distributed.ipynb #8c16cbeb
+# %% ../../../nbs/engine/callbacks/01_distributed.ipynb #1df7ee03
 class Distributed(EngineCallback):
     """Wrap the wrapper in DDP for the length of a fit."""
 
     order = -40
 
     def before_fit(self) -> None:
-        learn = self.learn
-        shards = learn.wrapper.shards()
-        self.sharded = [parameter for name, parameter in learn.wrapper.named_parameters() if name in shards]
-        self.copied = [parameter for name, parameter in learn.wrapper.named_parameters() if name not in shards]
+        named, shards = dict(self.learn.wrapper.named_parameters()), self.learn.wrapper.all_shards()
+        self.sharded = [parameter for name, parameter in named.items() if name in shards]
+        self.copied = [parameter for name, parameter in named.items() if name not in shards]
+        self.tables = [named[name] for name in self.learn.wrapper.shards() if name in named]
+        self.wrap()
+
+    def wrap(self) -> None:
+        """Put what exchanges the gradients in `learn.parallel`."""
+        learn, shards = self.learn, self.learn.wrapper.shards()
         if not any(parameter.requires_grad for parameter in self.copied):
             return  # only shards train, and DDP refuses to wrap what has nothing to exchange
         # Buffers are mostly constants, and running statistics matter only in validation.
@@ -46,8 +51,10 @@ class Distributed(EngineCallback):
 
     def before_step(self) -> None:
         world = self.learn.world
-        gradients = [gradient.div_(world.size) for gradient in gradient_values(self.sharded)]
+        for gradient in gradient_values(self.tables):
+            gradient.div_(world.size)
         if self.sharded and self.learn.scaler.is_enabled():
+            gradients = gradient_values(self.sharded)
             zero_or_nan = sum((g.sum() * 0 for g in gradients), torch.zeros((), device=world.device))
             world.sum_(zero_or_nan)
             for gradient in gradient_values(self.copied)[:1] or gradients:

@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['ema_decay', 'EMA']
 
-# %% ../../../nbs/engine/callbacks/06_ema.ipynb #68b2cda5
+# %% ../../../nbs/engine/callbacks/06_ema.ipynb #0aea75a1
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from .base import EngineCallback
+from ..checkpoints import State
+from ..state import load_held_weights, placed_weights, section
 
 # %% ../../../nbs/engine/callbacks/06_ema.ipynb #7b695b73
 def ema_decay(update: int, decay: float, warmup: bool = True) -> float:
     """The decay of the `update`-th update, counted from 1."""
     return min(decay, (1 + update) / (10 + update)) if warmup else decay
 
-# %% ../../../nbs/engine/callbacks/06_ema.ipynb #83076968
+# %% ../../../nbs/engine/callbacks/06_ema.ipynb #81c57fd7
 class EMA(EngineCallback):
     """Average the model's parameters; its buffers are copied."""
 
@@ -62,11 +64,14 @@ class EMA(EngineCallback):
         finally:
             self._swap()
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def _shards(self) -> dict[str, Any]:
+        return section(self.learn.wrapper.split, "model.")
+
+    def state_dict(self) -> State:
         for averaged, live in zip(self.average.buffers(), self.learn.model.buffers(), strict=True):
             averaged.copy_(live)
-        return dict((self.learn.model if self.learn.step == 0 else self.average).state_dict())
+        return placed_weights(self.learn.model if self.learn.step == 0 else self.average, self._shards())
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.average.load_state_dict(state)
+    def load_state_dict(self, state: State) -> None:
+        load_held_weights(self.average, state, self._shards(), "the checkpoint's average")
         self.swapped = False

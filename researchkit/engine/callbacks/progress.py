@@ -22,7 +22,7 @@ def describe_speed(record: dict[str, Any]) -> str:
     speed = f"{record['samples_per_second']:.1f} samples/s, {record['data_wait']:.0%} waiting for data"
     return f"loss {record['loss']:.4g}, lr {record['lr']:.3g}, {speed}"
 
-# %% ../../../nbs/engine/callbacks/11_progress.ipynb #46b5f8c5
+# %% ../../../nbs/engine/callbacks/11_progress.ipynb #f7dc0ad9
 class Progress(EngineCallback):
     """Show how far the main process has got."""
 
@@ -34,7 +34,12 @@ class Progress(EngineCallback):
             (learn.step, learn.total_steps) if learn.running else (0, learn.n_epoch * len(learn.dls.train))
         )
         if learn.running:
-            size = sum(parameter.numel() for parameter in learn.wrapper.parameters() if parameter.requires_grad)
+            shards = learn.wrapper.all_shards()
+            size = sum(
+                shards[name].total_rows * parameter.shape[1:].numel() if name in shards else parameter.numel()
+                for name, parameter in learn.wrapper.named_parameters()
+                if parameter.requires_grad
+            )
             data = f"{len(learn.dls.train_ds):,} training and {len(learn.dls.valid_ds):,} validation samples"
             where = f"{learn.world.size} × {learn.world.device.type}"
             log.info("%s: %s parameters, %s, on %s", learn.recipe.name, f"{size:,}", data, where)

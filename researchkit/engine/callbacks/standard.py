@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['standard_callbacks']
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #216834ab
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #41990bfb
 from .base import EngineCallback
 from .checkpointing import Checkpointing
 from .clipping import Clipping
@@ -13,6 +13,7 @@ from .compilation import Compilation
 from .distributed import Distributed
 from .ema import EMA
 from .files import Files
+from .fsdp import FullySharded, WholeWeights
 from .guard import Guard
 from .interrupts import Interrupts
 from .logging import Logging
@@ -26,14 +27,17 @@ from .validation import Validation
 from ..config import TrainConfig
 from ..world import World
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #181507b1
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #92e78d36
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
     always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
     always += [Guard, Interrupts, Checkpointing]
+    sharded = world.size > 1 and config.parallel == "fsdp"
     optional = {
         EMA: config.ema_decay > 0,
-        Distributed: world.size > 1,
+        Distributed: world.size > 1 and not sharded,
+        FullySharded: sharded,
+        WholeWeights: sharded,
         Progress: world.is_main,
         Files: world.is_main,
         TensorBoard: world.is_main and config.tensorboard,
