@@ -13,6 +13,8 @@ from unittest import mock
 import cloudpickle
 from support import PATIENCE, Outcome, free_port, losses
 
+from researchkit.engine.launch import pickled
+
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["warm_start"])
 
@@ -40,7 +42,7 @@ class Job:
             for suffix in ("out", "err"):
                 (folder / f"{rank}.{suffix}").touch()
             environment = os.environ | common | {"RANK": str(rank), "OMP_NUM_THREADS": "1"} | env
-            arguments = (cloudpickle.dumps(work), environment, folder / str(rank))
+            arguments = (pickled(work), environment, folder / str(rank))
             self.ranks.append(_server.Process(target=_be_a_rank, args=arguments))
             with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OMP_NUM_THREADS="1"):
                 self.ranks[-1].start()

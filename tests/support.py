@@ -83,6 +83,17 @@ def running_until(run, step, *arguments, **how):
         process.wait()
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run).glob("checkpoints/step_*"))
+
+
 def records(run):
     path = Path(run) / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

@@ -163,7 +163,7 @@ def _naming_failures(path: Path, work: Any) -> Any:
 class Damaged(UserError):
     """A checkpoint whose files are not as they were written."""
 
-# %% ../../nbs/engine/08_checkpoints.ipynb #82ccf876
+# %% ../../nbs/engine/08_checkpoints.ipynb #0d656842
 class Checkpoint:
     """A checkpoint folder."""
 
@@ -187,6 +187,10 @@ class Checkpoint:
         for path, entry in self.files(prefix).items():
             if not path.is_file() or checksum(path) != entry["sha256"]:
                 raise Damaged(f"{path} is damaged: it is missing or does not match its checksum")
+            try:
+                safe_open(path, "pt")
+            except SafetensorError as error:
+                raise Damaged(f"{path} is not a safetensors file, and nothing else is read") from error
 
     def read(self, prefix: str = "") -> State:
         """The stored state, or only what is in the files that may hold names with `prefix`."""

@@ -52,7 +52,7 @@ class _Switch:
                 table[key] = hook
                 table.move_to_end(key, last=False)
 
-# %% ../../nbs/engine/09a_sharding.ipynb #ea019611
+# %% ../../nbs/engine/09a_sharding.ipynb #ba20ee6a
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
@@ -66,6 +66,7 @@ def _fully_shard(wrapper: Wrapper, ignored: set[nn.Parameter], world: World) -> 
         raise UserError(f"fsdp needs a newer torch than {torch.__version__}; install 2.14, or use --parallel ddp")
     everywhere, mesh = _uses(wrapper), init_device_mesh(world.device.type, (world.size,))
     blocks = [b for b in wrapper.blocks() if all(everywhere[p] == count for p, count in _uses(b).items())]
+    blocks = [b for b in blocks if any(parameter.requires_grad for parameter in b.parameters())]
     units: list[Any] = [fully_shard(unit, mesh=mesh, ignored_params=ignored) for unit in [*blocks, wrapper]]
     units[-1].set_reduce_scatter_unused_params(True)
     return units[::-1]

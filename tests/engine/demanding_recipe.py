@@ -4,7 +4,9 @@ a frozen encoder, a table sharded outside DDP, and a parameter that some steps l
 As a script it trains the runs described by its one JSON argument."""
 
 import json
+import os
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -145,6 +147,17 @@ class StopOnRank1(Callback):
     def after_batch(self):
         if self.learn.world.rank == 1 and self.learn.step == 6:
             raise CancelFitException
+
+
+class Hold(Callback):
+    """Wait to be killed after the step that $HOLD_AT names, unless torchrun has restarted this process."""
+
+    def before_batch(self):
+        if (self.learn.step, os.environ.get("TORCHELASTIC_RESTART_COUNT")) == (
+            int(os.environ.get("HOLD_AT", -1)),
+            "0",
+        ):
+            time.sleep(600)
 
 
 def train_all(runs):

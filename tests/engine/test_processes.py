@@ -1,7 +1,9 @@
 """The same run on one, two and three real processes."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from support import assert_agree, assert_identical, column, running_until, spawn
 import researchkit as rk
 from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import find_recipe
+from researchkit.engine.world import join_world
 
 SCRIPT = Path(__file__).with_name("demanding_recipe.py")
 VARIANTS = {
@@ -43,6 +46,7 @@ def runs(tmp_path_factory):
     train(
         2,
         {"out": root / "plain_2", "micro_batch_size": 2, "cbs": ["CountExchanges"]},
+        {"out": root / "one_val_sample_2", **VARIANTS["one_val_sample"]},
         {"out": root / "moving", "steps": 8},
         {"out": root / "stopped", "cbs": ["StopOnRank1"]},
     )
@@ -50,7 +54,7 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("run", ["plain_2", "plain_3", "per_module_3", "one_val_sample_3"])
+@pytest.mark.parametrize("run", ["plain_2", "plain_3", "per_module_3", "one_val_sample_2", "one_val_sample_3"])
 @pytest.mark.parametrize("key", ["loss", "pair", "frame", "grad_norm", "samples_seen", "skipped", "val/loss"])
 def test_process_counts_agree(runs, run, key):
     assert_agree(runs / run, runs / f"{run[:-2]}_1", key)
@@ -101,3 +105,15 @@ def test_a_second_trainer_is_refused_and_a_killed_launcher_frees_the_folder(tmp_
     learn = rk.learner(Demanding, out=tmp_path / "run", steps=1).run()
     assert learn.step >= 8
     shutil.rmtree(tmp_path / "run")  # fails if an orphan is still writing
+
+
+def test_restarted_ranks_are_not_misled_by_what_their_predecessors_left_in_the_launchers_store():
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    environment = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    for processes, late in [(3, None), (2, "0"), (2, "1")]:
+
+        def meet(processes=processes, late=late):
+            time.sleep(os.environ["RANK"] == late)
+            assert join_world("cpu", timeout=20).total({"ranks": 1}) == {"ranks": processes}
+
+        on_ranks(processes, meet, environment)

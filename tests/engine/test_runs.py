@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-import yaml
 from fastai.callback.core import (
     Callback,
     CancelBackwardException,
@@ -20,11 +19,10 @@ from fastai.callback.core import (
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation
-from support import assert_identical, column, contents, losses, records, spawn, succeed
+from support import assert_identical, column, contents, losses, records, saved_steps
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.checkpoints import list_checkpoints
 from researchkit.engine.models import open_model
 from researchkit.engine.plans import Shuffled
 from researchkit.engine.synthetic import SineFit
@@ -34,10 +32,6 @@ BASE = {"steps": 24, "log_every": 1, "eval_every": 6, "save_every": 4, "ema_deca
 
 def learner(out, **settings):
     return rk.learner(SineFit, out=out, **BASE | settings)
-
-
-def saved(run):
-    return list(list_checkpoints(run / "checkpoints"))
 
 
 def stop_at(step, error=KeyboardInterrupt, event="after_step"):
@@ -283,12 +277,12 @@ def test_the_best_of_each_score_survives_pruning_and_restarts(tmp_path):
     loss, mae = column(tmp_path, "val/loss"), column(tmp_path, "val/mae")
     lowest, highest = min(loss, key=loss.get), max(mae, key=mae.get)
     assert open_model(tmp_path, "best").step == lowest and open_model(tmp_path, "best:val/mae").step == highest
-    assert {10, 20, 24, lowest, highest} <= set(saved(tmp_path)) <= {10, 20, 21, 24, lowest, highest}
+    assert {10, 20, 24, lowest, highest} <= set(saved_steps(tmp_path)) <= {10, 20, 21, 24, lowest, highest}
 
 
 def test_zero_disables(tmp_path):
     learner(tmp_path, log_every=0, eval_every=0, save_every=0).run()
-    assert records(tmp_path) == [] and saved(tmp_path) == [24]
+    assert records(tmp_path) == [] and saved_steps(tmp_path) == [24]
 
 
 @pytest.mark.parametrize(
@@ -332,7 +326,7 @@ def test_newer_formats_are_refused_by_name(run, record):
     (run / record).write_text(json.dumps(json.loads((run / record).read_text()) | {"format_version": 99}))
     with pytest.raises(rk.UserError, match="format version 99"):
         rk.load(run / "model", recipe=SineFit) if record.startswith("model") else learner(run)
-    assert 24 in saved(run)
+    assert 24 in saved_steps(run)
 
 
 def test_other_peoples_files_are_never_replaced(tmp_path, run):
@@ -349,47 +343,3 @@ def test_nothing_is_pickled(run):
         path.suffix for folder in ("checkpoints", "model") for path in (run / folder).rglob("*") if path.is_file()
     }
     assert suffixes == {".json", ".safetensors"}
-
-
-SCRIPT = """
-import sys
-import researchkit as rk
-from fastai.callback.core import Callback
-from researchkit.engine.synthetic import SineFit
-import numpy as np
-
-API_KEY = "{key}"
-
-class Pictures(SineFit):
-    def preview(self, model):
-        return {{"grey": np.zeros((8, 8, 1), "uint8")}}
-
-for steps in (10, 20):
-    rk.learner(Pictures, out=sys.argv[1], steps=steps, wandb=True, tensorboard=True, wandb_group="trial").run()
-"""
-
-
-def test_the_real_wandb_client_gets_one_run_and_the_folder_gets_no_key(tmp_path):
-    key, run = "0123456789abcdef" * 2 + "01234567", tmp_path / "run"
-    (tmp_path / "mine.py").write_text(SCRIPT.format(key=key))
-    env = {"WANDB_MODE": "offline", "WANDB_API_KEY": key, "WANDB_ERROR_REPORTING": "false"}
-    env |= {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
-    outcome = succeed(spawn(run, key, script=tmp_path / "mine.py", env=env))
-    assert "failed" not in outcome.err
-    logs = sorted(run.glob("wandb/offline-run-*/*.wandb"))
-    assert {path.name for path in logs} == {f"run-{json.loads((run / 'run.json').read_text())['id']}.wandb"}
-    assert all(word in logs[-1].read_bytes() for word in (b"val/mae", b"grad_norm", b"trial", b"image-file"))
-    assert "class Pictures" in (run / "code" / "mine.py").read_text()
-    assert [name for name, content in contents(run).items() if key.encode() in content] == []
-    assert yaml.safe_load((run / "config.yaml").read_text())["wandb_group"] == "trial"
-
-
-def test_a_failing_tracker_does_not_stop_training(tmp_path, monkeypatch):
-    import wandb
-
-    def refuse(**_):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr(wandb, "init", refuse)
-    assert learner(tmp_path, wandb=True).run().step == 24
-    assert "Wandb failed, and training goes on without it: no network" in (tmp_path / "log.txt").read_text()

@@ -11,18 +11,21 @@ from demanding_recipe import Demanding
 from fastai.callback.core import Callback
 from jobs import job, on_ranks
 from jupyter_client.manager import start_new_kernel
-from support import PATIENCE, assert_identical, losses, running_until, train_small_groupdiff
+from support import (
+    PATIENCE,
+    assert_identical,
+    losses,
+    running_until,
+    saved_steps,
+    train_small_groupdiff,
+    wait_until,
+)
 
 import researchkit as rk
-from researchkit.engine.checkpoints import list_checkpoints
 from researchkit.engine.recipe import find_recipe
 from researchkit.engine.synthetic import SineFit
 
 NO_SAVES = {"save_every": 0, "log_every": 1, "device": "cpu"}
-
-
-def saved(run):
-    return list(list_checkpoints(run / "checkpoints"))
 
 
 def held_at(step, gate, event="after_backward"):
@@ -64,7 +67,7 @@ def test_a_signal_to_one_rank_and_its_workers_saves_and_stops_all(tmp_path, unbr
         gate.unlink()
         for outcome in started.finish():
             assert "KeyboardInterrupt" in outcome.err if number == signal.SIGINT else outcome.status == 128 + number
-    assert saved(run) == [step + (event == "after_backward")] == [max(losses(run))]
+    assert saved_steps(run) == [step + (event == "after_backward")] == [max(losses(run))]
     assert f"stopped by {number.name}" in (run / "log.txt").read_text()
     on_ranks(2, lambda: rk.learner(Demanding, out=run, **NO_SAVES).run())
     assert_identical(run, unbroken)
@@ -79,7 +82,7 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path):
         time.sleep(1.1)
         started.send(signal.SIGINT)
         assert "KeyboardInterrupt" in started.finish()[0].err
-    assert saved(run) == []
+    assert saved_steps(run) == []
 
 
 def test_one_ranks_time_limit_stops_all_and_is_no_failure(tmp_path, unbroken):
@@ -108,7 +111,7 @@ def test_handlers_are_put_back_and_other_threads_can_train(tmp_path):
     thread = threading.Thread(target=rk.learner(SineFit, out=tmp_path, steps=2).run)
     thread.start()
     thread.join()
-    assert saved(tmp_path) == [1, 2]
+    assert saved_steps(tmp_path) == [1, 2]
 
 
 @pytest.mark.slow
@@ -118,7 +121,7 @@ def test_sigterm_to_torchrun(tmp_path):
     with running_until(tmp_path, 6, settings, script=script, processes=2) as torchrun:
         torchrun.terminate()
         torchrun.wait(PATIENCE)
-    assert saved(tmp_path) == [max(losses(tmp_path))]
+    assert saved_steps(tmp_path) == [max(losses(tmp_path))]
 
 
 @pytest.mark.slow
@@ -130,12 +133,10 @@ def test_a_notebooks_stop_button(tmp_path):
             f"learn = rk.learner(SineFit, out={str(tmp_path)!r}, endless=True, workers=1, **{NO_SAVES})\n"
             "learn.run()"
         )
-        deadline = time.monotonic() + PATIENCE
-        while len(losses(tmp_path)) < 5 and time.monotonic() < deadline:
-            time.sleep(0.05)
+        wait_until(lambda: len(losses(tmp_path)) >= 5)
         manager.interrupt_kernel()
         assert kernel.get_shell_msg(timeout=PATIENCE)["content"]["ename"] == "KeyboardInterrupt"
-        assert saved(tmp_path) == [step := max(losses(tmp_path))]
+        assert saved_steps(tmp_path) == [step := max(losses(tmp_path))]
         assert kernel.execute_interactive(f"assert learn.step == {step}", timeout=60)["content"]["status"] == "ok"
     finally:
         kernel.stop_channels()

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Tracker', 'TensorBoard', 'Wandb']
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #1b6377ab
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #078743aa
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..logs import log
 from ..provenance import redact
 from ..recipe import Picture
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #26b8a5f8
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #556333ec
 class Tracker(RunCallback):
     """A dashboard that may fail harmlessly. Subclasses define `open`, `scalars`, `image`, `clip`, `close`."""
 
@@ -36,7 +37,9 @@ class Tracker(RunCallback):
     def before_fit(self) -> None:
         self.working = True
         self._attempt(self.open)
-        self.learn.cleanup.callback(self._attempt, self.close)
+        if self.working:
+            self.learn.cleanup.callback(self._attempt, self.close)
+            self.learn.cleanup.callback(setattr, self, "working", True)
 
     def after_record(self, record: dict[str, Any]) -> None:
         self._attempt(self.scalars, {name: value for name, value in record.items() if value is not None})
@@ -78,17 +81,22 @@ class TensorBoard(Tracker):
     def close(self) -> None:
         self.writer.close()
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #ecb54a1f
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #62e7add6
 class Wandb(Tracker):
     """Log to Weights & Biases."""
 
     client: Any
+    patience = 120.0  # seconds to wait for a login, and for the last uploads
 
     def open(self) -> None:
         import wandb
 
         config, folder = self.learn.config, self.learn.folder
         command = " ".join(sys.argv)  # wandb's metadata would store it, with any key in it
+        settings = wandb.Settings(console="off", save_code=False, x_disable_meta=redact(command) != command)
+        for wait in {"login_timeout", "finish_timeout"} & type(settings).model_fields.keys():
+            if f"WANDB_{wait.upper()}" not in os.environ:
+                setattr(settings, wait, self.patience)
         self.client = wandb.init(
             project=config.wandb_project,
             entity=config.wandb_entity,
@@ -97,7 +105,7 @@ class Wandb(Tracker):
             id=folder.id,
             resume="allow",
             dir=folder.path,
-            settings=wandb.Settings(console="off", save_code=False, x_disable_meta=redact(command) != command),
+            settings=settings,
         )
         self.client.config.update(config.to_dict(), allow_val_change=True)
         self.client.define_metric("*", step_metric="step")
