@@ -1,4 +1,7 @@
 import os
+import re
+import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -44,3 +47,22 @@ def unpacked(shared, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["RESEARCHKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def typeset(tmp_path):
+    """`typeset(file)` compiles a page that inputs the file, and returns the characters that TeX put on it."""
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed")
+
+    def compile_page(file):
+        page = r"\documentclass{article}\showoutput\begin{document}\input{%s}\end{document}" % file.name  # noqa: UP031
+        (file.parent / "page.tex").write_text(page)
+        command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "page.tex"]
+        done = subprocess.run(
+            command, cwd=file.parent, capture_output=True, text=True, errors="replace", timeout=120
+        )
+        assert done.returncode == 0 and (file.parent / "page.pdf").exists(), done.stdout[-2000:]
+        return "".join(re.findall(r"^\.+\\\w+/\S+ (.)$", (file.parent / "page.log").read_text("latin-1"), re.M))
+
+    return compile_page

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERBS', 'main']
 
-# %% ../../nbs/cli/02_main.ipynb #52221595
+# %% ../../nbs/cli/02_main.ipynb #5144fd2d
 import json
 import os
 import sys
@@ -15,9 +15,10 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from .. import __version__
+from .facts import Worded
 from ..core.errors import UserError, unknown_name
 
-# %% ../../nbs/cli/02_main.ipynb #ae8c403c
+# %% ../../nbs/cli/02_main.ipynb #5c02ae9f
 VERBS = {
     "train": "train a model; the same command again resumes",
     "eval": "score a model",
@@ -30,12 +31,14 @@ VERBS = {
 }
 _FUNCTIONS = {"eval": "evaluate", "import": "import_original"}  # where Python has taken the verb's name
 _PARALLEL = ("train", "eval", "prepare")
+_COMMANDS = ("demo", "sweep", "compare")  # which belong to no one recipe
 
 
 def _usage(recipes: Sequence[str]) -> str:
     verbs = "\n".join(f"  {verb:<9}{summary}" for verb, summary in VERBS.items())
     return (
-        "usage: researchkit RECIPE VERB [flags]\n       researchkit demo [RECIPE|all] --out DIR\n\n"
+        "usage: researchkit RECIPE VERB [flags]\n       researchkit demo [RECIPE|all] --out DIR\n"
+        "       researchkit sweep SWEEP.yaml --out DIR\n       researchkit compare RUN...\n\n"
         f"recipes: {', '.join(recipes)}\n\nverbs:\n{verbs}\n\n"
         "Add --help after a verb for its flags. On several processes:\n"
         "  torchrun --nproc-per-node N -m researchkit RECIPE train ..."
@@ -70,13 +73,17 @@ def _predicts_in_parallel(name: str) -> bool:
 
     return find_recipe(name).predicts_in_parallel
 
-# %% ../../nbs/cli/02_main.ipynb #4f417f30
+# %% ../../nbs/cli/02_main.ipynb #7c4db3ac
 def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, Any]:
     name, verb = arguments[0], arguments[1] if len(arguments) > 1 else ""
     if name in VERBS:
         raise UserError(f"name the recipe first, as in 'researchkit {recipes[0]} {name}'")
-    if name not in (*recipes, "demo"):
-        raise unknown_name("recipe", name, [*recipes, "demo"])
+    if name not in (*recipes, *_COMMANDS):
+        raise unknown_name("recipe", name, [*recipes, *_COMMANDS])
+    if name in ("sweep", "compare"):
+        from researchkit.cli import experiments
+
+        return experiments.sweep(arguments[1:]) if name == "sweep" else experiments.compare(arguments[1:])
     if name != "demo" and verb not in VERBS:
         raise unknown_name("verb", verb, VERBS)
     parallel = verb in _PARALLEL or (verb == "predict" and name != "demo" and _predicts_in_parallel(name))
@@ -95,7 +102,7 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
     )
     return facts
 
-# %% ../../nbs/cli/02_main.ipynb #fad58de7
+# %% ../../nbs/cli/02_main.ipynb #c33babd1
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -103,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments == ["--version"]:
         print(__version__)
         return 0
-    if not arguments or (arguments[0] != "demo" and {"-h", "--help"} & set(arguments[:2])):
+    if not arguments or (arguments[0] not in _COMMANDS and {"-h", "--help"} & set(arguments[:2])):
         print(_usage(recipes))
         return 0
     try:
@@ -121,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted; the same command carries on from what was saved", file=sys.stderr)
         return 130
     if os.environ.get("RANK", "0") == "0":
-        text = "\n".join(f"{name}: {_readable(value)}" for name, value in facts.items())
+        lines = [f"{name}: {_readable(value)}" for name, value in facts.items()]
+        text = facts.text if isinstance(facts, Worded) else "\n".join(lines)
         print(json.dumps(facts) if "--json" in arguments else text.encode(errors="backslashreplace").decode())
-    return 0
+    return facts.status if isinstance(facts, Worded) else 0

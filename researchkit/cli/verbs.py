@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Facts', 'General', 'File', 'Model', 'Output', 'Hardware', 'train', 'Replay', 'replay', 'Details', 'inspect',
-           'prepare', 'evaluate', 'predict', 'export', 'Original', 'import_original', 'Demo', 'demo']
+           'prepare', 'evaluate', 'predict', 'Upload', 'export', 'Original', 'import_original', 'Demo', 'demo']
 
-# %% ../../nbs/cli/01_verbs.ipynb #b9459b02
+# %% ../../nbs/cli/01_verbs.ipynb #eba60a73
 import hashlib
 import os
 import time
@@ -17,15 +17,19 @@ from typing import Any, Literal
 
 import tyro
 
+from .agent import agent_settings, as_trial
 from .flags import parse_flags, peek
 from ..core.caches import cache_root
 from ..core.config import resolve_config
 from ..core.errors import UserError
 from ..engine.details import details
-from ..engine.models import StoredModel, load, open_model
+from ..engine.evaluation import evaluate_model
+from ..engine.hub import check_repository, upload
+from ..engine.models import load
 from ..engine.opening import open_recipe, refuse_inside_data
-from ..engine.recipe import Extras, Parts, RecipeClass, find_recipe
-from ..engine.world import autocast, join_world, pick_device
+from ..engine.recipe import Parts, RecipeClass, find_recipe
+from ..engine.sharing import export_model, write_imported
+from ..engine.world import autocast, pick_device
 from ..media.images import IMAGE_SUFFIXES, write_image
 from ..show.report import write_report
 
@@ -46,14 +50,15 @@ class File:
 
     config: Path | None = None  # a YAML file of settings; flags beat it, and it beats the preset
 
-# %% ../../nbs/cli/01_verbs.ipynb #a559b870
+# %% ../../nbs/cli/01_verbs.ipynb #a421da65
 @dataclass(frozen=True)
 class Model:
     """Which model."""
 
-    model: tyro.conf.Positional[Path] = Path()  # a run folder, a checkpoint or a model folder
+    model: tyro.conf.Positional[Path] = Path()  # a run folder, a checkpoint, a model folder or a hub name
     checkpoint: str = "last"  # of a run folder: last, best, best:SCORE or a step
     weights: Literal["ema", "raw"] | None = None  # by default ema, where there is one
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False  # import the code that the model names, if it needs any
 
 # %% ../../nbs/cli/01_verbs.ipynb #29c2c02a
 @dataclass(frozen=True)
@@ -95,12 +100,13 @@ def _settings(
     file, settings, _, *others = parse_flags(f"researchkit {recipe.name} {verb}", summary, groups, arguments)
     return file.get("config"), settings | {name: value for other in others for name, value in other.items()}
 
-# %% ../../nbs/cli/01_verbs.ipynb #61b3a8fa
+# %% ../../nbs/cli/01_verbs.ipynb #5dcb674c
 def train(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Train a model. The same command again resumes the run."""
     started = time.monotonic()  # building caches counts towards the time limit
+    arguments, suggested = agent_settings(arguments, recipe.config_class.hints())
     file, settings = _settings(recipe, "train", str(train.__doc__), arguments)
-    opened = open_recipe(recipe, file, settings, Parts())
+    opened = open_recipe(recipe, file, as_trial(recipe, file, settings | suggested), Parts())
     out = _required(vars(opened.config), "out", "--out RUN, the folder for the run,")
 
     from researchkit.engine.learner import RunLearner  # fastai takes seconds to import, and most verbs do without
@@ -171,7 +177,7 @@ def prepare(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     file, settings = _settings(recipe, "prepare", str(prepare.__doc__), arguments)
     return open_recipe(recipe, file, settings, Parts()).write_prepared()
 
-# %% ../../nbs/cli/01_verbs.ipynb #94d2f2aa
+# %% ../../nbs/cli/01_verbs.ipynb #667b1515
 def evaluate(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Score a trained model."""
     options = recipe.eval_options()
@@ -179,13 +185,12 @@ def evaluate(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     model, chosen, hardware, _ = parse_flags(
         f"researchkit {recipe.name} eval", str(options.__doc__), groups, arguments
     )
-    choice, options, on = _model_choice(model), options.updated(chosen), Hardware(**hardware)
-    world, stored = join_world(on.device), open_model(*choice)
-    loaded = stored.build(choice[0], recipe).to(world.device)
-    with autocast(on.precision, world.device):
-        return recipe.evaluate(loaded, options, world) | {"step": stored.step, "weights": stored.weights}
+    (path, checkpoint, weights), options, on = _model_choice(model), options.updated(chosen), Hardware(**hardware)
+    return evaluate_model(
+        recipe, path, options, checkpoint, weights, on.device, on.precision, "trust_code" in model
+    )
 
-# %% ../../nbs/cli/01_verbs.ipynb #59a9f877
+# %% ../../nbs/cli/01_verbs.ipynb #65eaa81f
 def predict(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Use a trained model."""
     options = recipe.predict_options()
@@ -195,28 +200,41 @@ def predict(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     )
     choice, out, options = _model_choice(model), _required(output, "out", "--out PATH"), options.updated(chosen)
     on = Hardware(**hardware)
-    loaded = load(*choice, device=on.device, recipe=recipe)
+    loaded = load(*choice, device=on.device, recipe=recipe, trust_code="trust_code" in model)
     with autocast(on.precision, pick_device(on.device)):
         return recipe.write_prediction(loaded, options, out)
 
-# %% ../../nbs/cli/01_verbs.ipynb #b2507468
+# %% ../../nbs/cli/01_verbs.ipynb #00e8767f
+@dataclass(frozen=True)
+class Upload:
+    """Where to publish it."""
+
+    push: str | None = None  # also upload the folder to this Hugging Face repository, as owner/name
+    public: tyro.conf.FlagCreatePairsOff[bool] = False  # make a new repository public
+
+# %% ../../nbs/cli/01_verbs.ipynb #6b3d2fa8
 def export(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Write a self-contained model folder from any checkpoint."""
-    groups = [Model(), Output(), General()]
-    model, output, _ = parse_flags(f"researchkit {recipe.name} export", str(export.__doc__), groups, arguments)
-    choice, out = _model_choice(model), _required(output, "out", "--out FOLDER")
-    stored = open_model(*choice)
-    if stored.recipe != recipe.name:
-        raise UserError(f"{choice[0]} holds a {stored.recipe} model; use 'researchkit {stored.recipe} export'")
-    stored.write(out, None if stored.own_network else recipe.export_extras(stored.description))
-    return {"model": str(out), "step": stored.step, "weights": stored.weights}
+    groups = [Model(), Output(), Upload(), General()]
+    model, output, hub, _ = parse_flags(f"researchkit {recipe.name} export", str(export.__doc__), groups, arguments)
+    (path, checkpoint, weights), out, to = (
+        _model_choice(model),
+        _required(output, "out", "--out FOLDER"),
+        Upload(**hub),
+    )
+    if to.push is not None:
+        check_repository(to.push)
+    stored = export_model(recipe, path, out, checkpoint, weights)
+    facts = {"model": str(out), "step": stored.step, "weights": stored.weights}
+    return facts | ({"uploaded": upload(out, to.push, to.public)} if to.push else {})
 
-# %% ../../nbs/cli/01_verbs.ipynb #0a52da7a
+# %% ../../nbs/cli/01_verbs.ipynb #1ae1951c
 @dataclass(frozen=True)
 class Original:
     """Which checkpoint."""
 
     file: tyro.conf.Positional[Path] = Path()  # a checkpoint of the original project
+    licence: str | None = None  # the terms that its weights came under, for the model card
 
 
 def import_original(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
@@ -228,10 +246,8 @@ def import_original(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     )
     file, out = _required(original, "file", "FILE, the checkpoint,"), _required(output, "out", "--out FOLDER")
     found = recipe.import_model(file, options.updated(chosen))
-    extras = recipe.export_extras(found.description)
-    stored = StoredModel(recipe.name, found.description, found.tensors, 0, found.weights)
-    stored.write(out, Extras(extras.config, {**extras.files, **found.files}))
-    return {"model": str(out), "weights": found.weights, "notes": found.notes}
+    licence = write_imported(recipe, found, file, out, original.get("licence"))
+    return {"model": str(out), "weights": found.weights, "licence": licence, "notes": found.notes}
 
 # %% ../../nbs/cli/01_verbs.ipynb #f0258b66
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 __all__ = ['SlotLoss', 'owned_classes', 'initial_centres', 'sampled_classes', 'slot_loss', 'capped_slot_loss', 'Verdict',
            'PartialFC', 'PerSlotPartialFC']
 
-# %% ../../nbs/encoder/08_heads.ipynb #cc7bde5d
+# %% ../../nbs/encoder/08_heads.ipynb #bc78158a
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from torch.nn import functional as F
 
 from ..core.randomness import keyed_rng, keyed_seed
 from .margins import Margin
+from ..engine.measuring import shaped
 
 # %% ../../nbs/encoder/08_heads.ipynb #8263750a
 def owned_classes(classes: int, rank: int, processes: int) -> range:
@@ -95,7 +96,7 @@ class Verdict(NamedTuple):
     loss: Tensor  # the mean over its slots
     correct: Tensor  # 1 if a label in a slot beats every negative
 
-# %% ../../nbs/encoder/08_heads.ipynb #e42fcb54
+# %% ../../nbs/encoder/08_heads.ipynb #9550620b
 class PartialFC(nn.Module):
     """This process's share of a classifier."""
 
@@ -150,7 +151,8 @@ class PartialFC(nn.Module):
         parts = self.everyones(self.contests(units.flatten(0, 1), all_labels.flatten(0, 1), slots))
         targets, negatives, best = parts[:, self.rank * capacity :][:, :rows].unbind(-1)
         targets, used = targets.sum(0), labels[:, :slots] >= 0
-        losses = (loss(targets, negatives.logsumexp(0)) * used).sum(1) / used.sum(1).clamp(min=1)
+        losses = shaped("the loss", loss(targets, negatives.logsumexp(0)), used.shape)
+        losses = (losses * used).sum(1) / used.sum(1).clamp(min=1)
         return Verdict(losses, ((targets > self.margin.of_targets(best.amax(0))) & used).any(1).float().detach())
 
 # %% ../../nbs/encoder/08_heads.ipynb #02118084

@@ -62,11 +62,11 @@ from ..engine.wrapper import Wrapper
 from ..show.grids import show_images
 from ..show.report import Section
 
-# %% ../../nbs/encoder/28_recipe.ipynb #eb863b46
+# %% ../../nbs/encoder/28_recipe.ipynb #d6de3a55
 def build_task(found: ReadySet, config: EncoderConfig, world: World, sparse: bool) -> Task:
     """A set's head, with what the wrapper needs to know about it."""
     own, owned = found.settings, owned_classes(found.classes, world.rank, world.size)
-    if own.centres and not (config.out and list_checkpoints(config.out / "checkpoints")):
+    if own.centres and not (config.fork_from or config.out and list_checkpoints(config.out / "checkpoints")):
         centres = read_centres(own.centres, own.name, (found.classes, config.hidden_size), owned)
     else:
         centres = initial_centres(owned, config.hidden_size, config.seed, own.name)
@@ -145,11 +145,17 @@ def show_batch(batch: Batch, sets: list[ReadySet], max_n: int) -> None:
         titles.append(f"{name.rpartition('/')[2]}: {own[label] if own else label}" if label >= 0 else "unreadable")
     show_images(pictures, titles)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #f8f4dcc8
+# %% ../../nbs/encoder/28_recipe.ipynb #fcae8c3c
 class _Verbs(Recipe[EncoderConfig]):
     name, config_class, presets = "encoder", EncoderConfig, PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     predicts_in_parallel = True
+    contracts = {
+        "model": "model(patches [B, N, values], positions [B, N, 3]) -> [B, hidden_size]",
+        "loss": "loss(targets' logits [B, slots], log-sum-exp of the negatives' logits [B, slots]) -> [B, slots]",
+        "metrics": "metric(embeddings [B, hidden_size], labels [B, L]) -> [B]",
+        "dataset": "a sequence of (uint8 image or clip, class number)",
+    }
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Embedder:
@@ -192,10 +198,8 @@ def settings_for_data(config: EncoderConfig, dataset: Any) -> dict[str, Any]:
         return TINY_WITH_VIDEO | suited
     return suited
 
-# %% ../../nbs/encoder/28_recipe.ipynb #87d487f6
-class Encoder(_Verbs):
-    """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
-
+# %% ../../nbs/encoder/28_recipe.ipynb #dfaa0d23
+class _Data(_Verbs):
     def __init__(self, config: EncoderConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
         self.found = open_sets(config, world, parts.dataset)
@@ -230,6 +234,16 @@ class Encoder(_Verbs):
 
     def identity(self) -> dict[str, dict[str, Any]]:
         return {split: identity_of(self.sets, split) for split in ("train", "val")}
+
+    def show_batch(self, batch: Batch, max_n: int) -> None:
+        show_batch(batch, self.sets, max_n)
+
+    def inspect(self) -> Inspection:
+        return inspect_sets(self.found)
+
+# %% ../../nbs/encoder/28_recipe.ipynb #a0ff41ad
+class Encoder(_Data):
+    """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
     def describe_model(self) -> dict[str, Any]:
         codec = self.config.codec_ratio > 0 and any(one.is_video for one in self.found)
@@ -268,9 +282,3 @@ class Encoder(_Verbs):
             pictures[f"fed_{one.name}"] = fed_picture(self.feeds["train"], one.name)
             pictures[f"neighbours_{one.name}"] = neighbours_picture(model, self.feeds["val"], one.name, size)
         return {name: picture for name, picture in pictures.items() if picture is not None}
-
-    def show_batch(self, batch: Batch, max_n: int) -> None:
-        show_batch(batch, self.sets, max_n)
-
-    def inspect(self) -> Inspection:
-        return inspect_sets(self.found)

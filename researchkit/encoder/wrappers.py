@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'active_classes', 'ClusterDiscrimination']
 
-# %% ../../nbs/encoder/17_wrappers.ipynb #3c4efce4
+# %% ../../nbs/encoder/17_wrappers.ipynb #44364533
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from .heads import PartialFC, SlotLoss, sampled_classes, slot_loss
 from .patches import Indices
 from ..engine.loader import Batch, MicroBatch
+from ..engine.measuring import shaped, with_metrics
 from ..engine.world import World
 from ..engine.wrapper import Shard, Term, Wrapper
 
@@ -62,7 +63,7 @@ def _embed(model: nn.Module, micro_batch: MicroBatch, passes: int) -> dict[str, 
         embeddings[name] = embeddings[name] + 0 * model(part["patches"][:1], part["positions"][:1])
     return embeddings
 
-# %% ../../nbs/encoder/17_wrappers.ipynb #4da3372c
+# %% ../../nbs/encoder/17_wrappers.ipynb #ba5b8b57
 class ClusterDiscrimination(Wrapper):
     """A model that maps uint8 patches and positions to embeddings, with its heads."""
 
@@ -125,7 +126,10 @@ class ClusterDiscrimination(Wrapper):
             weights = torch.cat([part["weight"][:0], *(micro_batch[key]["weight"] for key in own)])
             rows = torch.cat([some[:0], *(embeddings[key] for key in own)])
             all_labels = torch.cat([part["labels"].new_zeros(0, columns), *labels])
+            rows = shaped("the model's output", rows, (len(all_labels), task.head.weight.shape[1]))
             verdict = task.head(rows, all_labels, min(self.slots, columns), capacity, self.loss)
             terms[f"{name}/loss"] = Term((verdict.loss * weights).sum(), f"{name}/rows", task.weight)
             terms[f"{name}/accuracy"] = Term((verdict.correct * weights).sum(), f"{name}/rows", 0)
+            metrics = {f"{name}/{key}": metric for key, metric in self.metrics.items()}
+            terms = with_metrics(terms, metrics, weights, rows, all_labels, per=f"{name}/rows")
         return terms

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainConfig']
 
-# %% ../../nbs/engine/00_config.ipynb #7357a30d
+# %% ../../nbs/engine/00_config.ipynb #4caf8456
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import ClassVar, Literal
 
 from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
+from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #5c8536f1
+# %% ../../nbs/engine/00_config.ipynb #bccd309b
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     """Settings shared by all recipes."""
@@ -31,9 +32,22 @@ class TrainConfig(Settings):
     out: Free[Path | None] = None  # the run folder; a run that is already there resumes
     cache_dir: Free[Path | None] = None  # for caches; by default $RESEARCHKIT_CACHE, else the user's cache folder
     init_from: Path | None = None  # start from this model's weights
+    freeze: tuple[str, ...] = ()  # do not train the parameters or layers with these names; * matches anything
+    fork_from: Free[Path | None] = None  # go on from this checkpoint as a new run, with its settings unless changed
+    fork_reset: Free[tuple[Literal["optimizer", "schedule", "data"], ...]] = ()  # what a fork starts afresh
+    trust_code: Free[bool] = False  # let a fork import the parts that its parent's settings name
+    data_offset: int = 0  # read the data's order this many steps ahead; a fork sets it
     seed: Count = 0  # decides initial weights, sample order and noise
     limit: Positive | None = None  # use at most this many samples of each split
     max_unreadable: Free[Share] = 0.1  # stop when more than this share of the samples cannot be read
+
+    model: Free[PartName] = None  # your own network, as module:Name or module:Name(argument=value)
+    loss: Free[PartName] = None  # your own loss
+    dataset: Free[PartName] = None  # your own samples, in place of data
+    sampler: Free[PartName] = None  # your own batch sampler
+    opt: Free[PartName] = None  # your own optimiser, such as torch.optim:RMSprop
+    metrics: Free[PartNames] = ()  # more functions to log
+    cbs: Free[PartNames] = ()  # more fastai callbacks
 
     steps: Free[Count | None] = 1000  # length in optimiser steps; 0 gives the untrained model
     epochs: Free[Amount | None] = None  # length in passes over the data
@@ -68,6 +82,7 @@ class TrainConfig(Settings):
     )
     """what the rate does after the warm-up"""
     schedule_steps: Count | None = None  # the schedule's length; by default the run's when it first started
+    schedule_start: Count = 0  # the step at which the schedule begins; a fork that resets it sets this
     warmup_steps: Count | None = 0  # steps of linear warm-up
     warmup_ratio: Share | None = None  # the warm-up as a share of the schedule
     warmup_lr: Amount = 0.0  # the rate that the warm-up starts from

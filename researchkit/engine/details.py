@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['statistics', 'details']
 
-# %% ../../nbs/engine/19_details.ipynb #a5410c47
+# %% ../../nbs/engine/19_details.ipynb #55cdf654
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,12 +15,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.errors import Unreadable
-from ..core.randomness import keyed_seed
 from .feeds import Feed
 from .loader import Steps
-from .models import open_model
 from .plans import units_of
 from .recipe import Picture, Recipe
+from .starting import assemble
 from ..show.curves import figure_picture
 from ..show.grids import short_text
 
@@ -82,15 +81,9 @@ def _samples(feed: Feed, split: str, seed: int, count: int) -> Iterator[dict[str
         except Unreadable as error:
             yield where | {"name": "unreadable", "type": "text", "text": str(error)}
 
-# %% ../../nbs/engine/19_details.ipynb #58b0dfbd
+# %% ../../nbs/engine/19_details.ipynb #f9679b48
 def _parameters(recipe: Recipe[Any]) -> list[dict[str, Any]]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(keyed_seed(recipe.config.seed, "weights"))
-        model = recipe.build_model(recipe.describe_model(), recipe.parts.model)
-        wrapper = recipe.build_wrapper(model)
-    if recipe.config.init_from:
-        start = open_model(recipe.config.init_from)
-        recipe.start_from(model, start.description, start.tensors)
+    wrapper = assemble(recipe).wrapper
     return [
         {"name": name, "trainable": parameter.requires_grad, "count": parameter.numel()}
         | _leaf(parameter, name).row

@@ -5,27 +5,27 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../nbs/engine/17_learner.ipynb #880140c0
+# %% ../../nbs/engine/17_learner.ipynb #fe0622d8
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import fastai.callback.schedule  # noqa: F401 (adds lr_find and fit_one_cycle to Learner)
 import torch
-from fastai.callback.core import Callback
 from fastcore.basics import PrettyString, noop
 from torch import Tensor
 
 from ..core.errors import UserError
 from .opening import open_recipe
-from .recipe import Parts, RecipeClass
+from .recipe import RecipeClass
 from .replay import faults_of
 from .runner import Runner
 from .state import copy_state
 from .summary import summarize
+from .swapping import sort_parts
 from ..show.grids import show_picture
 
 # %% ../../nbs/engine/17_learner.ipynb #a63fb07a
@@ -35,7 +35,7 @@ def _instead(name: str, advice: str) -> Callable[..., None]:
 
     return refuse
 
-# %% ../../nbs/engine/17_learner.ipynb #8dd725bd
+# %% ../../nbs/engine/17_learner.ipynb #180e819a
 class _Experiments(Runner):
     path: Path
 
@@ -70,7 +70,7 @@ class _Experiments(Runner):
 
     get_preds = _instead("get_preds", "use learn.validate() for scores and learn.predict(...) for outputs")
     export = _instead("export", "run() writes RUN/model, which rk.load opens")
-    freeze_to = _instead("freeze", "its parameter groups are not layers; pass a model= with requires_grad set")
+    freeze_to = _instead("freeze", "its parameter groups are not layers; pass freeze=PATTERN to rk.learner")
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Fastai's learning-rate finder. Weights, optimiser, average and step are put back afterwards."""
@@ -156,19 +156,21 @@ class RunLearner(_Experiments):
         with self.removed_cbs([cb for cb in self.cbs if cb.name == "progress"]):
             yield self
 
-# %% ../../nbs/engine/17_learner.ipynb #c0a24b98
+# %% ../../nbs/engine/17_learner.ipynb #9c0438b3
 def learner(
     recipe: str | RecipeClass,  # an installed recipe's name, or a recipe class
     *,
     config: str | os.PathLike[str] | None = None,  # a YAML file of settings
-    model: torch.nn.Module | None = None,  # your own network
+    model: Any = None,  # your own network, or its class; any part may also be named as module:Name
     loss: Any = None,  # your own loss
     dataset: Any = None,  # your own samples, in place of `data`
     sampler: Any = None,  # your own batch sampler
     opt: Any = None,  # your own optimiser, called as opt(parameter groups, lr=rate)
-    cbs: Callback | Iterable[Callback] | None = None,  # your own fastai callbacks
+    metrics: Any = None,  # more functions to log: one, a list, or a dictionary by name
+    cbs: Any = None,  # your own fastai callbacks: one or a list
     **settings: Any,  # any setting of the recipe's config, such as data, out and preset
 ) -> RunLearner:
     """The learner of the run that the same settings would make on the command line."""
-    opened = open_recipe(recipe, config, settings, Parts(model, loss, dataset, sampler, opt))
-    return RunLearner(opened, [cbs] if isinstance(cbs, Callback | type) else cbs or ())
+    given = {"model": model, "loss": loss, "dataset": dataset, "sampler": sampler, "opt": opt}
+    names, parts = sort_parts(given | {"metrics": metrics, "cbs": cbs})
+    return RunLearner(open_recipe(recipe, config, settings | names, parts))

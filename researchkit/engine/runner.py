@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/engine/16a_runner.ipynb #f8059680
+# %% ../../nbs/engine/16a_runner.ipynb #af588b23
 import itertools
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -18,23 +19,30 @@ from fastai.data.core import DataLoaders
 from ..core.errors import UserError
 from ..core.randomness import keyed_seed
 from .callbacks.standard import standard_callbacks
-from .checkpoints import Checkpoint, State
+from .checkpoints import Checkpoint, State, save_checkpoint
+from .forks import Shifted, forked_state, parent_of
 from .loader import StepLoader
 from .logs import log
 from .loop import StepLoop
-from .models import model_in, open_model, stored_step
+from .models import model_in, stored_step
 from .plans import units_of
 from .recipe import Recipe
 from .run_folder import RunFolder, refuse_other_run
 from .schedules import settle_schedule
+from .starting import assemble
 from .state import collect_state, copy_state, restore_state
+from .swapping import blaming, metrics_of, sampler_of, try_parts
+from .wrapper import Wrapper
 
-# %% ../../nbs/engine/16a_runner.ipynb #6ca7ea38
+# %% ../../nbs/engine/16a_runner.ipynb #ab0ddb2f
 def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     config, world = recipe.config, recipe.world
     train, val = recipe.feed("train"), recipe.feed("val")
     if recipe.parts.sampler is not None:
-        train.sampler = recipe.parts.sampler
+        with blaming(type(recipe), recipe.parts, "sampler"):
+            train.sampler = sampler_of(recipe.parts.sampler, train, config)
+    if config.data_offset:
+        train.sampler = Shifted(train.sampler, config.data_offset)
     units = units_of(train.sampler(0))
     if len(units) < world.size:
         rows = sum(len(unit.indices) for unit in units)
@@ -46,45 +54,48 @@ def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     loaders = [StepLoader(feed, config, world, feed is train, recipe.show_batch) for feed in (train, val)]
     return DataLoaders(*loaders, device=world.device)
 
-# %% ../../nbs/engine/16a_runner.ipynb #b14194aa
+# %% ../../nbs/engine/16a_runner.ipynb #04ea7806
+def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
+    with blaming(type(recipe), recipe.parts, "opt"):
+        if not isinstance(optimizer := recipe.build_optimizer(wrapper), torch.optim.Optimizer):
+            raise UserError(f"it made a {type(optimizer).__name__}")
+    return optimizer
+
+# %% ../../nbs/engine/16a_runner.ipynb #856bf77a
 _ENDLESS = 10**15
 
 
-class _OpenRun(StepLoop):
-    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
-        self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
-        recipe.prepare()
-        dls = _loaders(recipe)
-        self.total_steps = self.config.total_steps(len(dls.train))
-        self.end = _ENDLESS if self.total_steps is None else self.total_steps
-        self.identity = recipe.identity()
-        if any(other != self.identity for other in self.world.gather(self.identity)):
-            raise UserError("the processes see different data; give every machine the same files")
-        self.folder = RunFolder(self.config.out, recipe.name, self.world) if self.config.out else None
-        checkpoint = self._find_checkpoint()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(keyed_seed(self.config.seed, "weights"))
-            model = recipe.build_model(recipe.describe_model(), recipe.parts.model)
-            wrapper = recipe.build_wrapper(model).to(self.world.device)
-        self.notes: list[str] = []  # on the model that the run starts from
-        if self.config.init_from and not checkpoint:
-            start = open_model(self.config.init_from)
-            made_anew = recipe.start_from(model, start.description, start.tensors)
-            self.notes = [f"starting from the {start.weights} weights of {self.config.init_from}", *made_anew]
-        super().__init__(dls, wrapper, recipe.build_optimizer(wrapper), self.config, self.world)
-        for callback in [*standard_callbacks(self.config, self.world), *cbs]:
-            self.add_cb(callback)
-        self("after_create")
-        self._strayed = False  # whether the state in memory has left the run
-        self._beginning: State | None = None
-        if checkpoint:
-            self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
+class _Stored(StepLoop):
+    recipe: Recipe[Any]
+    folder: RunFolder | None
+    identity: dict[str, dict[str, Any]]
+    parent: dict[str, Any] | None
+    lineage: list[dict[str, Any]]
+    total_steps: int | None
+    end: int
+
+    def _fork(self, parent: Checkpoint) -> list[str]:
+        if parent.step >= self.end:
+            raise UserError(f"a fork from step {parent.step} would end at step {self.end}; raise --steps")
+        if 0 < (self.config.schedule_steps or 0) <= self.config.schedule_start:
+            raise UserError(f"the new schedule would end before step {parent.step}; raise --schedule-steps")
+        state, notes = forked_state(parent, self.config, self.about(), self.state())
+        try:
+            self._restore(state, parent.step, parent.path)
+        except UserError as error:
+            raise UserError(f"{error}. A fork keeps its parent's model; --init-from can adapt one") from error
+        if not any(name.startswith("ema/") for name in state):
+            self.notify("after_load")  # an average that the parent lacked starts from its weights
+        source = f"step {parent.step} of {parent.path.parent.parent.name}"
+        self.lineage = [*parent.record.get("lineage", []), {"how": "forked", "source": source}]
+        return notes
 
     def about(self) -> dict[str, Any]:
         """What a checkpoint says of its run."""
         recipe = self.recipe
         described = {"data": self.identity, "parts": recipe.parts.names(), "model": recipe.describe_model()}
-        return {"recipe": recipe.name, "config": self.config.to_dict(), **described}
+        origin = {"parent": self.parent, "lineage": self.lineage}
+        return {"recipe": recipe.name, "config": self.config.to_dict(), **described, **origin}
 
     def state(self) -> State:
         """Everything that a checkpoint stores."""
@@ -102,11 +113,42 @@ class _OpenRun(StepLoop):
         self.config = settle_schedule(self.recipe.config, self.total_steps, stored, step)
         if found:
             refuse_other_run(found, self.config, self.about())
+            self.lineage = found.record.get("lineage", [])
         return found
 
-# %% ../../nbs/engine/16a_runner.ipynb #db345a3e
-class Runner(_OpenRun):
-    """The loop, bound to one run of a recipe."""
+# %% ../../nbs/engine/16a_runner.ipynb #bd4acd5d
+class _OpenRun(_Stored):
+    def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
+        self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
+        with blaming(type(recipe), recipe.parts, "dataset"):
+            recipe.prepare()
+            self.identity = recipe.identity()
+        dls = _loaders(recipe)
+        self.total_steps = self.config.total_steps(len(dls.train))
+        self.end = _ENDLESS if self.total_steps is None else self.total_steps
+        if any(other != self.identity for other in self.world.gather(self.identity)):
+            raise UserError("the processes see different data; give every machine the same files")
+        self.folder = RunFolder(self.config.out, recipe.name, self.world) if self.config.out else None
+        self.parent = self.world.on_main(lambda: parent_of(self.config, recipe.name))
+        self.lineage = []
+        checkpoint = self._find_checkpoint()
+        wrapper, self.notes, lineage = assemble(recipe, restored=bool(checkpoint or self.parent))
+        self.lineage = self.lineage if checkpoint else lineage
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(keyed_seed(self.config.seed, "trial"))  # for lazy layers
+            try_parts(recipe, wrapper.to(self.world.device), dls.train.dataset)
+        super().__init__(dls, wrapper, _optimizer(recipe, wrapper), self.config, self.world)
+        for callback in [*standard_callbacks(self.config, self.world), *recipe.parts.cbs, *cbs]:
+            if not issubclass(callback if isinstance(callback, type) else type(callback), Callback):
+                raise UserError(f"cbs must be fastai Callbacks, and {callback!r} is not one")
+            self.add_cb(callback)
+        self("after_create")
+        self._strayed = False  # whether the state in memory has left the run
+        self._beginning: State | None = None
+        if checkpoint:
+            self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
+        elif self.parent:
+            self.notes = self._fork(Checkpoint(Path(self.parent["path"]))) + self.notes
 
     def _stray(self) -> None:
         """Note that the state in memory is about to leave the last checkpoint, or the run's beginning."""
@@ -115,10 +157,16 @@ class Runner(_OpenRun):
             self._beginning = copy_state(self.state())
         self._strayed = True
 
+# %% ../../nbs/engine/16a_runner.ipynb #4547090d
+class Runner(_OpenRun):
+    """The loop, bound to one run of a recipe."""
+
     def _catch_up(self, folder: RunFolder) -> None:
         if self._strayed or folder.saved_steps() != self._seen_steps:
             if checkpoint := self._find_checkpoint():
                 self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
+            elif self.parent:
+                self._fork(Checkpoint(Path(self.parent["path"])))
             elif self._beginning:
                 log.info("the run has no checkpoint yet, so it starts from its initial weights again")
                 self._restore(copy_state(self._beginning), 0, "memory")
@@ -141,8 +189,11 @@ class Runner(_OpenRun):
             if self.already_finished:
                 log.info("this run is already finished, at step %d; raise --steps to go on", self.step)
             else:
-                parts = [self.recipe, *self.recipe.parts.given().values(), *self.cbs]
+                given, metrics = self.recipe.parts, metrics_of(self.recipe.parts).values()
+                parts = [self.recipe, *given.given().values(), *given.origins, *metrics, *self.cbs]
                 folder.describe(self.config, parts, fresh=not saved)
+                if self.parent and not saved:  # from here on the fork needs its parent no more
+                    save_checkpoint(folder.checkpoints, self.step, self.state(), self.about(), self.world)
                 for note in self.notes:
                     log.info("%s", note)
                 self._train_to_end()

@@ -37,13 +37,14 @@ def _restarts(config: TrainConfig, step: int) -> float:
         step, length = step - length, length * config.restart_growth
     return _cosine(config.peak_lr, config.min_lr, step % length / length)
 
-# %% ../../nbs/engine/06_schedules.ipynb #e8212196
+# %% ../../nbs/engine/06_schedules.ipynb #dd938734
 def learning_rate(config: TrainConfig, step: int) -> float:
     """The rate of the update that follows `step` finished ones. `config` comes from `settle_schedule`."""
     peak, floor, total = config.peak_lr, config.min_lr, config.schedule_steps or 0
     for start, length, cycle_peak in sorted(config.cycles, reverse=True):
         if step >= start:
             return _cosine(cycle_peak, floor, (step - start) / length)
+    step, total = max(step - config.schedule_start, 0), total - config.schedule_start  # a fork may begin anew
     warmup = config.warmup_steps or int((config.warmup_ratio or 0) * total)
     if step < warmup:
         return _line(config.warmup_lr, peak, (step + config.warmup_ahead) / warmup)

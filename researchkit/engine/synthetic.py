@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['SineFeed', 'Curve', 'SquaredError', 'SineFit']
 
-# %% ../../nbs/engine/11_synthetic.ipynb #e16c91d1
-from collections.abc import Mapping
+# %% ../../nbs/engine/11_synthetic.ipynb #b216d368
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .config import TrainConfig
 from .feeds import Feed, Row, Sample
 from .loader import MicroBatch
+from .measuring import shaped, with_metrics
 from .plans import BatchSampler, OnePass, Shuffled
 from .recipe import Recipe
 from .wrapper import Term, Wrapper
@@ -54,21 +55,34 @@ class Curve(nn.Module):
         """The curve's height at each `x`."""
         return self.forward(torch.as_tensor(x).to(next(self.parameters())))
 
-# %% ../../nbs/engine/11_synthetic.ipynb #98c2af93
+# %% ../../nbs/engine/11_synthetic.ipynb #45b0e083
 class SquaredError(Wrapper):
-    """Least squares."""
+    """Least squares, unless the user has another `loss`."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+        super().__init__(model)
+        self.loss = loss
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
         points = micro_batch["samples"]
-        error = (self.model(points["x"]) - points["y"]) * points["weight"]
-        return {"mse": Term(error.square().sum()), "mae": Term(error.abs().sum(), weight=0)}
+        predicted, true, weights = self.model(points["x"]), points["y"], points["weight"]
+        error = (predicted - true) * weights
+        terms = {"mse": Term(error.square().sum(), weight=not self.loss), "mae": Term(error.abs().sum(), weight=0)}
+        if self.loss:
+            terms["own"] = Term((shaped("the loss", self.loss(predicted, true), true.shape) * weights).sum())
+        return with_metrics(terms, self.metrics, weights, predicted, true)
 
-# %% ../../nbs/engine/11_synthetic.ipynb #5807f7ae
+# %% ../../nbs/engine/11_synthetic.ipynb #01eed80e
 class SineFit(Recipe[TrainConfig]):
     """Fit a noisy sine wave."""
 
     name = "sine"
     presets = {"tiny": {"steps": 200, "batch_size": 16, "lr": 0.02, "log_every": 10, "eval_every": 50}}
+    contracts = {
+        "model": "model(x [points, 1]) -> [points, 1]",
+        "loss": "loss(predicted, true) -> [points]",
+        "metrics": "metric(predicted, true) -> [points]",
+    }
     points = {"train": 96, "val": 37}
 
     def feed(self, split: str) -> Feed:
@@ -89,4 +103,4 @@ class SineFit(Recipe[TrainConfig]):
         return Curve(network or nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, 1)))
 
     def build_wrapper(self, model: nn.Module) -> Wrapper:
-        return SquaredError(model)
+        return SquaredError(model, self.parts.loss)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Term', 'shares_of', 'Shard', 'Wrapper']
 
-# %% ../../nbs/engine/05_wrapper.ipynb #0e3d4119
-from collections.abc import Iterator, Mapping
+# %% ../../nbs/engine/05_wrapper.ipynb #95b505b8
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -45,13 +45,14 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
         else:
             yield from _blocks_in(child)
 
-# %% ../../nbs/engine/05_wrapper.ipynb #30719c4c
+# %% ../../nbs/engine/05_wrapper.ipynb #fc9569bd
 class Wrapper(nn.Module):
     """A model with everything that turns a micro-batch into a loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.metrics: dict[str, Callable[..., Tensor]] = {}  # the user's, for `with_metrics`
         self.split: dict[str, Shard] = {}  # the parameters that FSDP has sharded
 
     def begin_step(self, batch: Batch) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'batch_picture', 'answers_picture', 'Grasp']
 
-# %% ../../nbs/grasp/20_recipe.ipynb #1d2375c8
+# %% ../../nbs/grasp/20_recipe.ipynb #1a42d110
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +22,7 @@ from ..engine.loader import Batch
 from ..engine.logs import log
 from ..engine.optimizers import Treatment
 from ..engine.plans import limited
-from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
+from ..engine.recipe import Companion, Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.world import World
 from . import convert
 from .clip import CLIP_VOCABULARY
@@ -64,17 +64,25 @@ def settled(config: GraspConfig, data: Data) -> GraspConfig:
     keep_best = tuple(score for score in config.keep_best if not absent.get(score))
     return replace(config, outputs=outputs, keep_best=keep_best, decay_at=config.decay_at or drops)
 
-# %% ../../nbs/grasp/20_recipe.ipynb #a94ce382
-def _make_ready(model: Detector, config: GraspConfig, world: World) -> None:
-    new = not config.init_from and not (config.out and list_checkpoints(config.out / "checkpoints"))
-    if new and config.pretrained and isinstance(model.backbone.visual, TimmImage):
-        model.backbone.visual.load_pretrained()
+# %% ../../nbs/grasp/20_recipe.ipynb #9b9c1cab
+def _load_published(model: nn.Module, config: GraspConfig) -> dict[str, str | None]:
+    """Give a timm image encoder its published weights; returns their name and licence."""
+    if not (config.pretrained and isinstance(model, Detector) and isinstance(model.backbone.visual, TimmImage)):
+        return {}
+    model.backbone.visual.load_pretrained()
+    return {f"timm/{model.backbone.visual.name}": model.backbone.visual.network.pretrained_cfg.get("license")}
+
+# %% ../../nbs/grasp/20_recipe.ipynb #e7d8ef57
+def _make_ready(model: Detector, config: GraspConfig, world: World) -> dict[str, str | None]:
+    new = not (config.init_from or config.fork_from or config.out and list_checkpoints(config.out / "checkpoints"))
+    borrowed = _load_published(model, config) if new else {}
     if new and world.is_main and config.text_encoder == "clip" and config.vocabulary == CLIP_VOCABULARY:
         log.warning("CLIP's towers start from random weights; import RN50.pt and give it as --init-from")
     if world.size > 1 and world.device.type == "cuda":
         from timm.layers.norm_act import convert_sync_batchnorm
 
         convert_sync_batchnorm(model)
+    return borrowed
 
 # %% ../../nbs/grasp/20_recipe.ipynb #495e1f46
 def batch_picture(batch: Batch, most: int, jaw: float | None) -> Picture:
@@ -106,9 +114,16 @@ def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Pict
         captions.append(label.sentence)
     return {"grasps": captioned(pictures, captions, 4)} if pictures else {}
 
-# %% ../../nbs/grasp/20_recipe.ipynb #f8f4dcc8
+# %% ../../nbs/grasp/20_recipe.ipynb #42d93a95
 class _Verbs(Recipe[GraspConfig]):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    companions = {"text_encoder": Companion(("architecture", "text_encoder"))}
+    contracts = {
+        "model": "model(uint8 images [B, 3, H, W], Q sentences, owners [Q], depth) -> [Q, maps, H / 4, W / 4]",
+        "loss": "loss(raw [Q, 5, h, w], targets [Q, 5, h, w], focus [Q, h, w]) -> [Q], or a dictionary of such",
+        "metrics": "metric(raw, targets, focus) -> [Q]",
+        "dataset": "a sequence of researchkit.grasp.labels.Label",
+    }
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Detecting:
@@ -142,7 +157,7 @@ class _Verbs(Recipe[GraspConfig]):
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
 
-# %% ../../nbs/grasp/20_recipe.ipynb #7a797bc9
+# %% ../../nbs/grasp/20_recipe.ipynb #4cb7f24a
 class Grasp(_Verbs):
     """From a photo and a sentence to a grasp."""
 
@@ -191,13 +206,17 @@ class Grasp(_Verbs):
 
     def build_wrapper(self, model: Any) -> GraspLoss:
         if isinstance(model, Detector):
-            _make_ready(model, self.config, self.world)
+            self.borrowed = _make_ready(model, self.config, self.world)
         return GraspLoss(model, model.coding, self.config.outputs, self.parts.loss)
 
     def start_from(
         self, model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> list[str]:
-        return convert.start_from(model, self.config.outputs, description, tensors, self.config.init_from)
+        config, before = self.config, description["architecture"]
+        if before["image_encoder"] != config.image_encoder:
+            self.borrowed = _load_published(model, config)
+        kept, notes = convert.without_replaced_encoders(model, before, values_of(config, Architecture), tensors)
+        return notes + convert.start_from(model, config.outputs, description, kept, config.init_from)
 
     def treat(self, name: str, parameter: nn.Parameter) -> Treatment:
         slow = name.startswith("model.backbone.") and "positional_embedding" not in name and "adapter" not in name

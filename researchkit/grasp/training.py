@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_focus', 'GraspFeed', 'GraspLoss']
 
-# %% ../../nbs/grasp/17_training.ipynb #a3d7eb57
+# %% ../../nbs/grasp/17_training.ipynb #061a0f6c
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..engine.feeds import Feed, Row, Sample
 from ..engine.loader import MicroBatch
+from ..engine.measuring import shaped, with_metrics
 from ..engine.plans import BatchSampler, BlockShuffled, OnePass, Shuffled
 from ..engine.wrapper import Term, Wrapper
 from .augment import Augmentation, augmented
@@ -111,7 +112,7 @@ class GraspFeed(Feed):
         owners = [number for number, sample in enumerate(samples) for _ in sample["sentences"]]
         return batch | {"owners": torch.tensor(owners), "sentences": sum(batch["sentences"], [])}
 
-# %% ../../nbs/grasp/17_training.ipynb #f4aa8fc5
+# %% ../../nbs/grasp/17_training.ipynb #a76b517b
 class GraspLoss(Wrapper):
     """The loss of a grasp network, and in validation its scores."""
 
@@ -126,15 +127,20 @@ class GraspLoss(Wrapper):
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
         batch = micro_batch["samples"]
+        raw, size = (
+            self.model(batch["image"], batch["sentences"], batch["owners"], batch.get("depth")),
+            batch["targets"].shape,
+        )
         raw = all_five(
-            self.model(batch["image"], batch["sentences"], batch["owners"], batch.get("depth")), self.outputs
+            shaped("the model's output", raw, (size[0], len(OUTPUTS[self.outputs]), *size[2:])), self.outputs
         )
         weights, found = batch["weight"][batch["owners"]], self.losses(raw, batch["targets"], batch["focus"])
         terms = {}
         for name, values in (found if isinstance(found, Mapping) else {"own": found}).items():
             if name not in self.absent:
                 counted, per = (weights * batch["masked"], "masks") if name == "mask" else (weights, "questions")
-                terms[name] = Term((values * counted).sum(), per)
+                terms[name] = Term((shaped(f"the loss {name!r}", values, counted.shape) * counted).sum(), per)
+        terms = with_metrics(terms, self.metrics, weights, raw, batch["targets"], batch["focus"], per="questions")
         return terms | self._scores(raw, batch) if "truth" in batch else terms
 
     @torch.compiler.disable

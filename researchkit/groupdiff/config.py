@@ -57,7 +57,7 @@ class PredictOptions(Sampling):
         None  # also draw where the patch at this row and column looks in its group
     )
 
-# %% ../../nbs/groupdiff/00_config.ipynb #bc573ea2
+# %% ../../nbs/groupdiff/00_config.ipynb #fc923c15
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Sampling):
     """Score a model's samples: FID, precision and recall, and with Inception also sFID and IS."""
@@ -70,6 +70,7 @@ class EvalOptions(Sampling):
     count: Positive | None = None  # samples; by default as many as real images, or 50,000 with --stats
     seed: Count = 0  # the same seed gives the same samples
     batch_size: Positive = 64  # images that each process denoises at once
+    per_sample: Path | None = None  # write each sample's class and distance from the real images to this CSV file
     save_samples: Path | None = None  # write the samples to this npz, as arr_0
     save_stats: Path | None = None  # write the reference statistics to this npz
     tokenizer: Pretrained = None  # decode with this autoencoder instead of the recorded one
@@ -89,10 +90,10 @@ class ImportOptions(Settings):
     latent_scale: Amount | None = None  # replaces the autoencoder's own factor
     classes: Path | None = None  # a text file with a name a line, or the training folder; by default 0, 1, ...
 
-# %% ../../nbs/groupdiff/00_config.ipynb #cb7861fd
+# %% ../../nbs/groupdiff/00_config.ipynb #f8b1d774
 @dataclass(frozen=True, kw_only=True)
-class GroupDiffConfig(Sampling, TrainConfig):
-    """Train a diffusion transformer that denoises related images together."""
+class _Settings(Sampling, TrainConfig):
+    """The model, its groups and its scores."""
 
     arch: Literal["dit", "sit", "mar"] = "sit"  # dit: Gaussian diffusion; sit: a flow; mar: masked tokens
     width: Positive = 96  # of the transformer
@@ -159,6 +160,11 @@ class GroupDiffConfig(Sampling, TrainConfig):
             (self.batch_size - 1) // self.group_size,
         )
 
+# %% ../../nbs/groupdiff/00_config.ipynb #f3bbe055
+@dataclass(frozen=True, kw_only=True)
+class GroupDiffConfig(_Settings):
+    """Train a diffusion transformer that denoises related images together."""
+
     def default_sampling(self) -> dict[str, Any]:
         """Every sampling setting, with those not given made to suit the model."""
         suited: dict[str, Any] = {"sampling_method": "ddpm", "sampling_steps": "100", "cfg": 3.0}
@@ -183,6 +189,8 @@ class GroupDiffConfig(Sampling, TrainConfig):
         self.default_sampling()
         if self.arch == "mar" and (group > 1 or self.qk_norm):
             raise UserError("MAR has no groups and no q/k normalisation; give --group-size 1, or use a mar preset")
+        if self.width % self.heads:
+            raise UserError(f"width {self.width} must be a multiple of the number of heads, {self.heads}")
         if self.fid_samples == 1:
             raise UserError("a Fréchet distance needs at least 2 samples; raise --fid-samples")
         if group > 1 and self.variant == "l" and batch <= group:

@@ -112,7 +112,7 @@ def _original_sampling(found: Imported) -> dict[str, Any]:
         found.source
     ]  # type: ignore[return-value]
 
-# %% ../../nbs/groupdiff/12b_descriptions.ipynb #24acc463
+# %% ../../nbs/groupdiff/12b_descriptions.ipynb #67ffc75d
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """A GroupDiff, DiT, SiT or MAR checkpoint as a model of ours."""
     found = read_original(file, options.weights, options.source, options.heads, options.patch_size)
@@ -143,6 +143,6 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     config = GroupDiffConfig().updated(settings | _original_sampling(found))
     description = describe(config, _class_names(options.classes, network["num_classes"]), shape, tokenizer)
     description["imported"] = {"file": file.name, "source": found.source, "notes": notes}
-    return Conversion(
-        description, {f"denoiser.{key}": value for key, value in found.tensors.items()}, found.weights, notes
-    )
+    tensors = {f"denoiser.{key}": value for key, value in found.tensors.items()}
+    licence = "non-commercial, if these are DiT's released weights" if found.source == "dit" else None
+    return Conversion(description, tensors, found.weights, notes, licence=licence)

@@ -64,10 +64,8 @@ class GroupDraws:
         ]
         return torch.from_numpy(np.concatenate(drawn))
 
-# %% ../../nbs/groupdiff/13_generator.ipynb #92a8f0b9
-class Generator(nn.Module):
-    """A class-conditional image generator."""
-
+# %% ../../nbs/groupdiff/13_generator.ipynb #349713dd
+class _Sampler(nn.Module):
     network_class: ClassVar[type[nn.Module]] = GroupDiT
 
     def __init__(self, description: Mapping[str, Any], denoiser: nn.Module | None = None) -> None:
@@ -129,6 +127,10 @@ class Generator(nn.Module):
     ) -> Tensor:
         """The last of `states`, not yet decoded."""
         return deque(self.states(labels, groups, seed, settings), maxlen=1)[0]
+
+# %% ../../nbs/groupdiff/13_generator.ipynb #08c637c4
+class Generator(_Sampler):
+    """A class-conditional image generator."""
 
     def batches(
         self, label: str | int | Sequence[str | int] | None, count: int, seed: int, batch_size: int, **sampling: Any

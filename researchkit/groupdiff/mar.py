@@ -80,10 +80,8 @@ def _vit_blocks(width: int, depth: int, heads: int, dropout: float) -> nn.Module
         for _ in range(depth)
     )
 
-# %% ../../nbs/groupdiff/07_mar.ipynb #6ab04619
-class MAR(nn.Module):
-    """A masked autoencoder that conditions a diffusion model of single tokens."""
-
+# %% ../../nbs/groupdiff/07_mar.ipynb #fb638e8b
+class _Layers(nn.Module):
     def __init__(
         self,
         *,
@@ -146,6 +144,10 @@ class MAR(nn.Module):
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Save memory by recomputing each block, the head's too, in the backward pass."""
         self.grad_checkpointing = self.diffloss.net.grad_checkpointing = enable
+
+# %% ../../nbs/groupdiff/07_mar.ipynb #2ca51d48
+class MAR(_Layers):
+    """A masked autoencoder that conditions a diffusion model of single tokens."""
 
     def _through(self, blocks: nn.ModuleList, h: Tensor) -> Tensor:
         recompute = self.grad_checkpointing and torch.is_grad_enabled()

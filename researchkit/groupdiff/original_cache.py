@@ -91,10 +91,8 @@ def _padding(metadata: Mapping[str, Any], labels: NDArray[np.int64]) -> NDArray[
     restarts = tail if len(order) % ranks == 0 and (labels[tail] == labels[order[: len(tail)]]).all() else order[:0]
     return next((found for found in (repeats, order[total:], restarts) if 0 < len(found) < ranks), order[:0])
 
-# %% ../../nbs/groupdiff/08c_original_cache.ipynb #cd4c8889
-class OriginalCache:
-    """Labelled latents in the original's layout."""
-
+# %% ../../nbs/groupdiff/08c_original_cache.ipynb #e9f8c017
+class _Listing:
     def __init__(self, path: str | Path, latent_name: str = "vae-256") -> None:
         self.metadata_path, self.latent_name = _metadata_file(path), latent_name
         self.path = self.metadata_path.parent
@@ -125,6 +123,37 @@ class OriginalCache:
         self.listed = len(samples)  # repeats included, as in an index that the original built
         self.rows: NDArray[np.int64] = np.setdiff1d(firsts, padding).astype(np.int64)  # positions in the list
         self.labels = self._labels[self.rows]
+
+    def _read(self, entry: str, row: int, shape: tuple[int, ...] | None = None) -> NDArray[np.float32]:
+        if not (relative := self._paths[entry][row]):
+            raise Unreadable(self.metadata_path, f"the sample {self._names[row]} has no {entry} file")
+        array = _read_array(self.path / relative)
+        if shape and array.shape != shape:
+            raise Unreadable(self.path / relative, f"its shape is {list(array.shape)}, not {list(shape)}")
+        return array
+
+    def _usual_shape(self, entry: str, kind: str, axes: Sequence[int]) -> tuple[int, ...]:
+        if entry not in self._paths:
+            raise unknown_name("entry", entry, self._paths, str(self.metadata_path))
+        shapes: Counter[tuple[int, ...]] = Counter()
+        for row in np.unique(np.linspace(0, self.listed - 1, 64, dtype=int)).tolist():
+            try:
+                shapes[self._read(entry, row).shape] += 1
+            except Unreadable as error:
+                problem = error
+        if not shapes:
+            raise UserError(f"found no readable {entry} file ({problem}); copy that entry's folder to {self.path}")
+        shape = shapes.most_common(1)[0][0]
+        if len(shape) not in axes:
+            raise UserError(
+                f"{entry} in {self.metadata_path} has the shape {list(shape)}, so it holds no {kind}; "
+                f"choose from: {', '.join(self._paths)}"
+            )
+        return shape
+
+# %% ../../nbs/groupdiff/08c_original_cache.ipynb #4a3b296d
+class OriginalCache(_Listing):
+    """Labelled latents in the original's layout."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -172,30 +201,3 @@ class OriginalCache:
 
         key = {"stored": content_digest(self.files(name), cache_dir, rank, processes)}
         return store_features(key, (len(self), width), vectors, cache_dir, rank, processes)
-
-    def _read(self, entry: str, row: int, shape: tuple[int, ...] | None = None) -> NDArray[np.float32]:
-        if not (relative := self._paths[entry][row]):
-            raise Unreadable(self.metadata_path, f"the sample {self._names[row]} has no {entry} file")
-        array = _read_array(self.path / relative)
-        if shape and array.shape != shape:
-            raise Unreadable(self.path / relative, f"its shape is {list(array.shape)}, not {list(shape)}")
-        return array
-
-    def _usual_shape(self, entry: str, kind: str, axes: Sequence[int]) -> tuple[int, ...]:
-        if entry not in self._paths:
-            raise unknown_name("entry", entry, self._paths, str(self.metadata_path))
-        shapes: Counter[tuple[int, ...]] = Counter()
-        for row in np.unique(np.linspace(0, self.listed - 1, 64, dtype=int)).tolist():
-            try:
-                shapes[self._read(entry, row).shape] += 1
-            except Unreadable as error:
-                problem = error
-        if not shapes:
-            raise UserError(f"found no readable {entry} file ({problem}); copy that entry's folder to {self.path}")
-        shape = shapes.most_common(1)[0][0]
-        if len(shape) not in axes:
-            raise UserError(
-                f"{entry} in {self.metadata_path} has the shape {list(shape)}, so it holds no {kind}; "
-                f"choose from: {', '.join(self._paths)}"
-            )
-        return shape

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_images', 'preview_rows', 'GroupDiff']
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #99956fb5
+# %% ../../nbs/groupdiff/15_recipe.ipynb #98ed1a6d
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -22,7 +22,7 @@ from ..engine.feeds import Feed, check_unreadable
 from ..engine.loader import Batch
 from ..engine.optimizers import Treatment
 from ..engine.plans import BatchSampler, OnePass, limited
-from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
+from ..engine.recipe import Companion, Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.state import load_weights, section
 from ..engine.world import World
 from ..engine.wrapper import Wrapper
@@ -72,12 +72,19 @@ def preview_rows(model: Generator, seed: int, batch_size: int) -> Picture:
         np.split(model.decoder.picture(drawn), len(classes)), [model.classes[label] for label in classes]
     )
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #f8f4dcc8
+# %% ../../nbs/groupdiff/15_recipe.ipynb #79ebffa3
 class _Verbs(Recipe[GroupDiffConfig]):
     name = "groupdiff"
     config_class = GroupDiffConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    companions = {"autoencoder": Companion(("tokenizer", "name"), "vae")}
+    contracts = {
+        "model": "model(x_t [B, C, H, W], t, labels, slots, groups) -> [B, C, H, W], with 2C channels for DiT",
+        "loss": "loss(output, x0, x_t, t, noise) -> [B], or a dictionary of such",
+        "metrics": "metric(output, x0, x_t, t, noise) -> [B]",
+        "dataset": "a sequence of (image, class number), or {'train': ..., 'val': ...} of them",
+    }
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Generator:
@@ -114,13 +121,11 @@ class _Verbs(Recipe[GroupDiffConfig]):
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #128e50c5
+# %% ../../nbs/groupdiff/15_recipe.ipynb #dffeff42
 _UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
 
 
-class GroupDiff(_Verbs):
-    """Diffusion transformers that denoise related images together."""
-
+class _Data(_Verbs):
     def __init__(self, config: GroupDiffConfig, world: World, parts: Parts) -> None:
         if config.arch == "mar" and parts.loss:
             raise UserError("MAR's loss lies inside its head, so it cannot be swapped alone; swap the model")
@@ -135,25 +140,8 @@ class GroupDiff(_Verbs):
             check_unreadable(found.skipped, found.read, found.read, min(2 * self.config.max_unreadable, 1))
         return prepare_data(self.data, self.world)
 
-    @cached_property
-    def reference(self) -> Reference:
-        """What samples are scored against during training."""
-        config, decoder = self.config, self._decoder()
-        shape = decoder(torch.zeros(1, *decoder.shape)).shape[1:]
-        if config.fid_stats:
-            return Reference.of_statistics(config.fid_stats, config.extractor, self.world)
-        if not self.data.files:
-            raise UserError("scores need real image files, which this data lacks; give --fid-stats FILE.npz")
-        files = self.data.files["val"].subset(limited(len(self.data.files["val"]), 50_000))
-        return Reference.of_files(files, "val", shape, Extractor(config.extractor, self.world), config.cache_dir)
-
     def _decoder(self) -> Decoder:
         return Decoder(self.prepared.tokenizer, self.prepared.sources["train"].shape)
-
-    def prepare(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"samples": sum(len(source.labels) for source in self.prepared.sources.values())}
-        facts["caches"] = {name: str(path) for name, path in self.prepared.caches.items()}
-        return facts | ({"reference": self.reference.origin} if self.config.fid_samples else {})
 
     def feed(self, split: str) -> Feed:
         config = self.config
@@ -177,6 +165,39 @@ class GroupDiff(_Verbs):
     def identity(self) -> dict[str, dict[str, Any]]:
         found = {split: dict(source.identity()) for split, source in self.prepared.sources.items()}
         return found | {"train": found["train"] | self.prepared.fingerprints}
+
+    def show_batch(self, batch: Batch, max_n: int) -> None:
+        rows = [(name, part) for micro_batch in batch.micro_batches for name, part in micro_batch.items()]
+        clean = torch.cat([part["x"] for _, part in rows])[:max_n]
+        names = [*self.data.classes, "no label"]
+        titles = [
+            ("group: " if name == "groups" else "") + names[y] for name, part in rows for y in part["y"].tolist()
+        ]
+        show_images(self._decoder().picture(clean), titles[:max_n])
+
+    def inspect(self) -> Inspection:
+        return inspect_folders(self.data) if self.data.files else inspect_latents(self.data)
+
+# %% ../../nbs/groupdiff/15_recipe.ipynb #8b04a8fb
+class GroupDiff(_Data):
+    """Diffusion transformers that denoise related images together."""
+
+    @cached_property
+    def reference(self) -> Reference:
+        """What samples are scored against during training."""
+        config, decoder = self.config, self._decoder()
+        shape = decoder(torch.zeros(1, *decoder.shape)).shape[1:]
+        if config.fid_stats:
+            return Reference.of_statistics(config.fid_stats, config.extractor, self.world)
+        if not self.data.files:
+            raise UserError("scores need real image files, which this data lacks; give --fid-stats FILE.npz")
+        files = self.data.files["val"].subset(limited(len(self.data.files["val"]), 50_000))
+        return Reference.of_files(files, "val", shape, Extractor(config.extractor, self.world), config.cache_dir)
+
+    def prepare(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"samples": sum(len(source.labels) for source in self.prepared.sources.values())}
+        facts["caches"] = {name: str(path) for name, path in self.prepared.caches.items()}
+        return facts | ({"reference": self.reference.origin} if self.config.fid_samples else {})
 
     def describe_model(self) -> dict[str, Any]:
         return describe(
@@ -225,15 +246,3 @@ class GroupDiff(_Verbs):
 
     def preview(self, model: Any) -> dict[str, Picture]:
         return {"samples": preview_rows(model, self.config.seed, self._sampling_batch)}
-
-    def show_batch(self, batch: Batch, max_n: int) -> None:
-        rows = [(name, part) for micro_batch in batch.micro_batches for name, part in micro_batch.items()]
-        clean = torch.cat([part["x"] for _, part in rows])[:max_n]
-        names = [*self.data.classes, "no label"]
-        titles = [
-            ("group: " if name == "groups" else "") + names[y] for name, part in rows for y in part["y"].tolist()
-        ]
-        show_images(self._decoder().picture(clean), titles[:max_n])
-
-    def inspect(self) -> Inspection:
-        return inspect_folders(self.data) if self.data.files else inspect_latents(self.data)

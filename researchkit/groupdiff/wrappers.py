@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'CleanFeed', 'NoisedFeed', 'Denoising']
 
-# %% ../../nbs/groupdiff/06a_wrappers.ipynb #705eae31
+# %% ../../nbs/groupdiff/06a_wrappers.ipynb #962fc328
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import UserError
 from ..engine.feeds import Feed, Row, Sample
 from ..engine.loader import MicroBatch
+from ..engine.measuring import shaped, with_metrics
 from ..engine.plans import BatchSampler
 from ..engine.wrapper import Term, Wrapper
 from .config import GroupDiffConfig
@@ -70,7 +70,7 @@ class NoisedFeed(CleanFeed):
             "noise": rng.standard_normal(clean.shape, dtype=np.float32),
         }
 
-# %% ../../nbs/groupdiff/06a_wrappers.ipynb #f2192ce2
+# %% ../../nbs/groupdiff/06a_wrappers.ipynb #12411025
 Loss = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor | Mapping[str, Tensor]]
 
 
@@ -91,12 +91,11 @@ class Denoising(Wrapper):
             for key in ("x", "y", "t", "slot", "noise", "weight")
         )
         x_t = self.model.process.add_noise(x0, t, noise)
-        output = self.model.denoiser(x_t, t, y, slots, runs)
+        shape = (len(x0), x0.shape[1] * (1 + self.model.process.learns_variance), *x0.shape[2:])
+        output = shaped("the model's output", self.model.denoiser(x_t, t, y, slots, runs), shape)
         losses = (self.loss or self.model.process.losses)(output, x0, x_t, t, noise)
-        terms = {"custom": losses} if isinstance(losses, Tensor) else losses
-        for name, values in terms.items():
-            if values.shape != weight.shape:
-                raise UserError(
-                    f"the loss {name!r} has shape {list(values.shape)}; return one value for each image"
-                )
-        return {name: Term((values * weight).sum()) for name, values in terms.items()}
+        terms = {
+            name: Term((shaped(f"the loss {name!r}", values, weight.shape) * weight).sum())
+            for name, values in (losses if isinstance(losses, Mapping) else {"custom": losses}).items()
+        }
+        return with_metrics(terms, self.metrics, weight, output, x0, x_t, t, noise)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_assets', 'MotionRecipe']
 
-# %% ../../nbs/motion/35_recipe.ipynb #bdc6cc2a
+# %% ../../nbs/motion/35_recipe.ipynb #416b909f
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed
-from ..engine.loader import Batch
+from ..engine.loader import Batch, MicroBatch
 from ..engine.logs import log
+from ..engine.measuring import shaped, with_metrics
 from ..engine.plans import limited
-from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
+from ..engine.recipe import Companion, Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.world import World
-from ..engine.wrapper import Wrapper
+from ..engine.wrapper import Term, Wrapper
 from ..layers.pretrained import find_model
 from ..media.paths import expand_paths
 from . import convert
@@ -92,6 +93,29 @@ def _kinematics(config: MotionConfig, statistics: Statistics) -> Tensor | None:
         )
     return torch.tensor(matrix, dtype=torch.float32)
 
+# %% ../../nbs/motion/35_recipe.ipynb #b9bb6209
+_CONTRACTS = {
+    "model": "a module like Denoiser: read(text), and "
+    "model(x [B, N, C], levels, frames, mask, read text, sentence) -> [B, N, predicted channels]",
+    "loss": "loss(predicted, target), both [B, N, predicted channels] -> [B, N]",
+    "metrics": "metric(predicted, target, scored [B, N]) -> [B]",
+    "dataset": "a sequence of (features [T, channels], caption)",
+}
+
+
+class _Swappable(Denoising):
+    def __init__(self, model: MotionModel, config: MotionConfig, kinematics: Tensor | None, loss: Any) -> None:
+        super().__init__(model, config, kinematics)
+        self.own_loss = loss
+
+    def error(self, predicted: Tensor, target: Tensor) -> Tensor:
+        self.judged = shaped("the model's output", predicted, target.shape).detach(), target
+        return shaped("the loss", (self.own_loss or super().error)(predicted, target), target.shape[:2])
+
+    def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
+        terms, clips = super().forward(micro_batch), micro_batch["samples"]
+        return with_metrics(terms, self.metrics, clips["weight"], *self.judged, clips["scored"])
+
 # %% ../../nbs/motion/35_recipe.ipynb #d4451cdf
 class _MotionData(Recipe[MotionConfig]):
     def __init__(self, config: MotionConfig, world: World, parts: Parts) -> None:
@@ -140,7 +164,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #1a08554d
+# %% ../../nbs/motion/35_recipe.ipynb #4b32f090
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -148,6 +172,8 @@ class MotionRecipe(_MotionData):
     config_class = MotionConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    companions = {"text_encoder": Companion(("text_encoder",))}
+    contracts = _CONTRACTS
 
     @cached_property
     def text_encoder(self) -> Any:
@@ -166,7 +192,7 @@ class MotionRecipe(_MotionData):
         config = self.config
         self.evaluator = Evaluator(config.evaluator).to(self.world.device) if config.evaluator else None
         _set_statistics(model, self.statistics, self.data.splits["train"], config.standardise_text)
-        return Denoising(model, config, _kinematics(config, self.statistics), self.parts.loss)
+        return _Swappable(model, config, _kinematics(config, self.statistics), self.parts.loss)
 
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _training(content: Mapping[str, Any], options: ImportOptions) -> tuple[dict[
     notes = [f"assumed {name} {value}; --{name.replace('_', '-')} sets another" for name, value in assumed.items()]
     return settings | assumed, notes
 
-# %% ../../nbs/views/17_convert.ipynb #24acc463
+# %% ../../nbs/views/17_convert.ipynb #88591c26
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """Carry out the `import` verb."""
     content = read_weights(file)
@@ -65,4 +65,6 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     with torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that copying to no memory has no effect
         load_weights(Synthesizer(describe(config)).network, weights, file)
-    return Conversion(describe(config), {f"network.{key}": value for key, value in weights.items()}, "raw", notes)
+    tensors = {f"network.{key}": value for key, value in weights.items()}
+    licence = "non-commercial, if these are RayDer's released weights"
+    return Conversion(describe(config), tensors, "raw", notes, licence=licence)

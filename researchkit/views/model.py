@@ -60,10 +60,8 @@ def _patterns(sees: tuple[int, ...], targets: int, depth: int, tokens: Tensor) -
     )
     return [every] * (depth - 1) + [last]
 
-# %% ../../nbs/views/05_model.ipynb #b7c45a32
-class ViewNetwork(nn.Module):
-    """RayDer: cameras from frames, and frames from cameras."""
-
+# %% ../../nbs/views/05_model.ipynb #453573a5
+class _Painter(nn.Module):
     def __init__(
         self,
         width: int,
@@ -128,6 +126,10 @@ class ViewNetwork(nn.Module):
         across = _patterns(visible_inputs(given, views - given, next_frame), views - given, self.depth, x)
         x = self.backbone.middle(x, roles, grids[-1], across, targets)
         return self.backbone.up(x, [skip[:, targets] for skip in skips], roles.of(targets), grids)
+
+# %% ../../nbs/views/05_model.ipynb #911ca012
+class ViewNetwork(_Painter):
+    """RayDer: cameras from frames, and frames from cameras."""
 
     def remember(self, inputs: Tensor, cameras: Cameras) -> Memory:
         """Read the inputs once."""

@@ -37,75 +37,33 @@ from .prediction import write_prediction
 from .synthesizer import ARCHITECTURE, Synthesizer, describe
 from .wrappers import Repainting
 
-# %% ../../nbs/views/19_recipe.ipynb #ed4832a8
+# %% ../../nbs/views/19_recipe.ipynb #3c82d475
 _HIDDEN = tuple(
     f"{layer}.weight"
     for layer in ("qkv_proj", "attn.out_proj", "up_proj", "down_proj", "mid_merge.proj", "mid_split.proj")
 )
 
 
-class Views(Recipe[ViewsConfig]):
-    """Cameras and new views from unposed video."""
-
+class _Verbs(Recipe[ViewsConfig]):
     name = "views"
     config_class = ViewsConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
-
-    def __init__(self, config: ViewsConfig, world: World, parts: Parts) -> None:
-        super().__init__(config, world, parts)
-        self.data = open_data(config, world, parts.dataset)
-
-    def prepare(self) -> dict[str, Any]:
-        require_scenes(self.data, "train", self.config.data)
-        if (skipped := self.data.skipped) and self.world.is_main:
-            listed = "".join(f"\n  {path}: {reason}" for path, reason in skipped[:5])
-            log.warning("scenes left out: %d (the inspect verb lists them all)%s", len(skipped), listed)
-        return {"samples": len(self.data.splits["all"]), "left_out": len(skipped)}
-
-    def feed(self, split: str) -> Feed:
-        return ClipFeed(self.data.splits[split], self.config, training=split == "train")
-
-    def identity(self) -> dict[str, dict[str, Any]]:
-        return {split: self.data.splits[split].identity() for split in ("train", "val")}
-
-    def describe_model(self) -> dict[str, Any]:
-        return describe(self.config) | {"hashed": self.data.hashed}
+    contracts = {
+        "model": "a module like ViewNetwork: estimate(frames [B, T, H, W, 3]) -> (Cameras, states), "
+        "and model(inputs, cameras, states) -> [B, targets, H, W, 3]",
+        "loss": "loss(painted, true), both [B, targets, H, W, 3] -> [B, ...]",
+        "metrics": "metric(painted, true) -> [B, ...]",
+        "dataset": "a sequence of uint8 clips [T, H, W, 3], or {'train': ..., 'val': ...} of them",
+    }
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Synthesizer:
         return Synthesizer(description, network)
 
-    def build_wrapper(self, model: nn.Module) -> Wrapper:
-        config = self.config
-        inputs = (config.num_input_views or config.num_frames - 1) if config.target_mode == "heldout" else None
-        return Repainting(model, inputs, config.uses_state, self.parts.loss)
-
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
         return {name: description[name] for name in (*ARCHITECTURE, "image_size")}
-
-    def treat(self, name: str, parameter: nn.Parameter) -> Treatment:
-        config, is_camera = self.config, "camera_pose_head." in name or "intrinsics_head." in name
-        hidden = parameter.ndim == 2 and name.endswith(_HIDDEN)
-        return Treatment(config.camera_lr_scale if is_camera else 1.0, config.weight_decay, hidden)
-
-    def preview(self, model: Any) -> dict[str, Picture]:
-        scenes, clips = (self.data.splits["val"] or self.data.splits["train"]).limited(4), []
-        for number in range(len(scenes)):
-            with suppress(Unreadable):
-                scene, sampler = scenes.open(number), clip_sampler(self.config)
-                clips.append(scene.read(sampler.middle(len(scene), scene.fps), self.config.size))
-        return preview_pictures(model, torch.stack(clips)) if clips else {}
-
-    def show_batch(self, batch: Batch, max_n: int) -> None:
-        count = self.config.num_frames
-        clips = torch.cat([micro_batch["samples"]["frames"] for micro_batch in batch.micro_batches])[:max_n]
-        titles = [f"clip {clip}, frame {frame}" for clip, frame in np.ndindex(len(clips), count)]
-        show_images(to_pixels(clips.flatten(0, 1)), titles, columns=count * max(8 // count, 1))
-
-    def inspect(self) -> Inspection:
-        return inspect_scenes(self.data, self.config)
 
     @classmethod
     def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
@@ -128,3 +86,54 @@ class Views(Recipe[ViewsConfig]):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+# %% ../../nbs/views/19_recipe.ipynb #551ec3bd
+class Views(_Verbs):
+    """Cameras and new views from unposed video."""
+
+    def __init__(self, config: ViewsConfig, world: World, parts: Parts) -> None:
+        super().__init__(config, world, parts)
+        self.data = open_data(config, world, parts.dataset)
+
+    def prepare(self) -> dict[str, Any]:
+        require_scenes(self.data, "train", self.config.data)
+        if (skipped := self.data.skipped) and self.world.is_main:
+            listed = "".join(f"\n  {path}: {reason}" for path, reason in skipped[:5])
+            log.warning("scenes left out: %d (the inspect verb lists them all)%s", len(skipped), listed)
+        return {"samples": len(self.data.splits["all"]), "left_out": len(skipped)}
+
+    def feed(self, split: str) -> Feed:
+        return ClipFeed(self.data.splits[split], self.config, training=split == "train")
+
+    def identity(self) -> dict[str, dict[str, Any]]:
+        return {split: self.data.splits[split].identity() for split in ("train", "val")}
+
+    def describe_model(self) -> dict[str, Any]:
+        return describe(self.config) | {"hashed": self.data.hashed}
+
+    def build_wrapper(self, model: nn.Module) -> Wrapper:
+        config = self.config
+        inputs = (config.num_input_views or config.num_frames - 1) if config.target_mode == "heldout" else None
+        return Repainting(model, inputs, config.uses_state, self.parts.loss)
+
+    def treat(self, name: str, parameter: nn.Parameter) -> Treatment:
+        config, is_camera = self.config, "camera_pose_head." in name or "intrinsics_head." in name
+        hidden = parameter.ndim == 2 and name.endswith(_HIDDEN)
+        return Treatment(config.camera_lr_scale if is_camera else 1.0, config.weight_decay, hidden)
+
+    def preview(self, model: Any) -> dict[str, Picture]:
+        scenes, clips = (self.data.splits["val"] or self.data.splits["train"]).limited(4), []
+        for number in range(len(scenes)):
+            with suppress(Unreadable):
+                scene, sampler = scenes.open(number), clip_sampler(self.config)
+                clips.append(scene.read(sampler.middle(len(scene), scene.fps), self.config.size))
+        return preview_pictures(model, torch.stack(clips)) if clips else {}
+
+    def show_batch(self, batch: Batch, max_n: int) -> None:
+        count = self.config.num_frames
+        clips = torch.cat([micro_batch["samples"]["frames"] for micro_batch in batch.micro_batches])[:max_n]
+        titles = [f"clip {clip}, frame {frame}" for clip, frame in np.ndindex(len(clips), count)]
+        show_images(to_pixels(clips.flatten(0, 1)), titles, columns=count * max(8 // count, 1))
+
+    def inspect(self) -> Inspection:
+        return inspect_scenes(self.data, self.config)

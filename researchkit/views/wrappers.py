@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['repaint', 'Repainting']
 
-# %% ../../nbs/views/11_wrappers.ipynb #5c29ce30
+# %% ../../nbs/views/11_wrappers.ipynb #44b1f2f4
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.loader import MicroBatch
+from ..engine.measuring import shaped, with_metrics
 from ..engine.wrapper import Term, Wrapper
 from .cameras import Cameras
 
@@ -33,7 +34,7 @@ def repaint(
     twice = cameras.map(lambda values: torch.cat([values[:, :-1], values[:, 1:]], 1))
     return network(frames[:, :-1], twice, kept, True), cameras
 
-# %% ../../nbs/views/11_wrappers.ipynb #9b534f95
+# %% ../../nbs/views/11_wrappers.ipynb #bd7dc511
 class Repainting(Wrapper):
     """The training objective."""
 
@@ -51,16 +52,21 @@ class Repainting(Wrapper):
         rows = micro_batch["samples"]
         keeps_state = rows["keeps_state"] if self.uses_state else None
         painted, cameras = repaint(self.model.network, rows["frames"], self.inputs, keeps_state)
-        painted, true = painted.float(), rows["frames"][:, self.inputs or 1 :]
+        true = rows["frames"][:, self.inputs or 1 :]
+        painted = shaped("what the model painted", painted, true.shape).float()
 
         def term(values: Tensor, weight: float) -> Term:
             return Term((values.reshape(len(true), -1).mean(1).float() * rows["weight"]).sum(), weight=weight)
 
-        return {
+        terms = {
             "mse": term((painted - true).square(), 0 if self.loss else 1),
             "focal_length_mean": term(cameras.f.detach(), 0),
             "translation_norm": term(cameras.t.detach().norm(dim=-1), 0),
-        } | ({"own_loss": term(self.loss(painted, true), 1)} if self.loss else {})
+        }
+        if self.loss:
+            own = self.loss(painted, true)
+            terms["own_loss"] = term(shaped("the loss", own, (len(true), *getattr(own, "shape", ())[1:])), 1)
+        return with_metrics(terms, self.metrics, rows["weight"], painted, true)
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"psnr": -10 * math.log10(max(means["mse"] / 4, 1e-12))}

@@ -222,7 +222,7 @@ def test_a_moved_run_resumes_from_its_own_config(tmp_path, run):
 def test_what_does_not_fit_says_what_to_use(tmp_path):
     for attempt, advice in [
         (lambda learn: learn.get_preds(), "learn.predict"),
-        (lambda learn: learn.freeze(), "requires_grad"),
+        (lambda learn: learn.freeze(), "freeze=PATTERN"),
         (lambda learn: learn.add_cb(GradientAccumulation()), "micro_batch_size"),
     ]:
         with pytest.raises(rk.UserError, match=advice):

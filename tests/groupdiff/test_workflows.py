@@ -9,10 +9,10 @@ import urllib.request
 import numpy as np
 import pytest
 import scipy.linalg
-import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from small_models import save_autoencoder, save_image_encoder
 from support import assert_agree, assert_identical, cli, column, contents, losses, spawn, succeed
 from support import train_small_groupdiff as train
 from torch_fidelity import FeatureExtractorInceptionV3
@@ -32,15 +32,6 @@ def refused(outcome, *words):
     assert outcome.status == 2 and all(str(word) in outcome.err for word in words), outcome.err
 
 
-def save_autoencoder(folder, seed):
-    from diffusers import AutoencoderKL
-
-    torch.manual_seed(seed)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=4, latent_channels=4, **blocks).save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(autouse=True)
 def no_inception_download(monkeypatch, tmp_path):
     def offline(*_, **__):
@@ -57,13 +48,7 @@ def autoencoder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("encoder")
-    torch.manual_seed(0)
-    network = timm.create_model(
-        "test_resnet", zero_init_last=False, pretrained_cfg_overlay={"input_size": (3, 32, 32)}
-    )
-    timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
-    return folder
+    return save_image_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 @pytest.fixture(scope="module")
