@@ -102,7 +102,7 @@ def with_arrows(frame: Pixels, vectors: Any, opacity: float) -> Pixels:
         pen.circle(tip, 1.5, "#ffea00")
     return np.asarray(image)
 
-# %% ../../nbs/encoder/30_widgets.ipynb #4a60ff5e
+# %% ../../nbs/encoder/30_widgets.ipynb #2d8df786
 class ClipViews:
     """The views that need no model."""
 
@@ -112,7 +112,7 @@ class ClipViews:
     @cached_property
     def samples(self) -> list[Samples]:
         """The videos, then the images."""
-        sets = [self.config, *self.config.datasets]
+        sets: list[Any] = [self.config, *self.config.datasets]
         if not (paths := [path for one in sets for path in (*paths_of(one.data), *paths_of(one.val_data))]):
             raise UserError("there is no data to show; add data=... to rk.explore")
         listings = list_data(paths, Reading(None, False, self.config.cache_dir))

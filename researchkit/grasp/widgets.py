@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Looked', 'looked_at', 'map_panels', 'LabelViews', 'ModelViews', 'grasp_views']
 
-# %% ../../nbs/grasp/22_widgets.ipynb #1704bf4a
+# %% ../../nbs/grasp/22_widgets.ipynb #92476daf
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -20,9 +20,9 @@ from .coding import Coding, Frame
 from .config import GraspConfig
 from .data import Data, open_catalogue, training_data
 from .detector import Detecting
-from .labels import open_scene, read_photo
-from .maps import Maps, width_unit
-from .metrics import angles_agree, hits
+from .labels import NO_LANGUAGE, open_scene, read_photo
+from .maps import Maps, decode_maps, width_unit
+from .metrics import angles_agree
 from .rectangles import Floats, iou, transform
 from .scenes import Scene, draw_grasps, fitted, scale_of, stretch, warp
 from ..show.panels import Controls, Pixels, Rows, Still, View, heat, note, over
@@ -105,7 +105,7 @@ class LabelViews:
         row, threshold = self.row(ui), ui.slider("threshold", 0.0, 1.0, 0.1)
         return map_panels(self.target(row), self.data.catalogue.label(row).sentence, threshold)
 
-# %% ../../nbs/grasp/22_widgets.ipynb #b68e7da9
+# %% ../../nbs/grasp/22_widgets.ipynb #44c9915b
 class ModelViews(LabelViews):
     """The views of a model."""
 
@@ -161,7 +161,8 @@ class ModelViews(LabelViews):
         overlap, _, row = self.ranking[ui.slider("rank", 0, len(self.ranking) - 1)]
         sentence, threshold = self.data.catalogue.label(row).sentence, ui.slider("threshold", 0.0, 1.0, 0.1)
         failed = sum(entry[0] <= 0.25 for entry in self.ranking)
-        verdict = f"{'A hit' if overlap > 0.25 else 'A miss'}, with an IoU of {overlap:.2f}, on {self.data.catalogue.entry(row).id}."
+        name = self.data.catalogue.entry(row).id
+        verdict = f"{'A hit' if overlap > 0.25 else 'A miss'}, with an IoU of {overlap:.2f}, on {name}."
         return [
             *map_panels(self.answer(row, sentence), sentence, threshold),
             [note(f"{verdict} {failed} of {len(self.ranking)} miss.")],

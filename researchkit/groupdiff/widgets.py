@@ -26,7 +26,7 @@ from ..media.images import center_crop, read_image, to_array, to_uint8
 from ..show.grids import tile
 from ..show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
 
-# %% ../../nbs/groupdiff/17_widgets.ipynb #a4abd1fc
+# %% ../../nbs/groupdiff/17_widgets.ipynb #693e284f
 class DataViews:
     """The view that needs no model."""
 
@@ -41,7 +41,7 @@ class DataViews:
     @cached_property
     def table(self) -> Any:
         """Each image's neighbours by features."""
-        data = replace(self.data, config=replace(self.data.config, grouping="features"))
+        data = replace(self.data, config=replace(self.data.config, groups_by="features", group_size=2))
         return next(one.table for one in prepare_data(data, World()).groupings if isinstance(one, ByNeighbours))
 
     def _image(self, index: int, side: int) -> Pixels:
@@ -87,7 +87,7 @@ class DataViews:
                 )
         return [[own], stills, [note("Click a neighbour to go to it.")]]
 
-# %% ../../nbs/groupdiff/17_widgets.ipynb #65f8bcfd
+# %% ../../nbs/groupdiff/17_widgets.ipynb #fb5eaf08
 class ModelViews:
     """The views of a model."""
 
@@ -169,5 +169,5 @@ def group_views(config: GroupDiffConfig, model: Generator | None) -> dict[str, V
     if model:
         own = ModelViews(model)
         views = {"samples": own.samples, "denoising": own.denoising}
-        views |= {"attention": own.attention} if own.slots > 1 and getattr(model.denoiser, "side", 0) else {}
+        views |= {"attention": own.attention} if own.slots > 1 and vars(model.denoiser).get("side") else {}
     return views | ({"neighbours": DataViews(config).neighbours} if config.data else {})

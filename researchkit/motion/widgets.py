@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['skeleton_space', 'ClipViews', 'Tape', 'ModelViews', 'motion_views']
 
-# %% ../../nbs/motion/36_widgets.ipynb #38f1b1a2
+# %% ../../nbs/motion/36_widgets.ipynb #54ef3449
 import time
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -122,7 +121,7 @@ class Tape:
                 self.prompts + [text] * count,
             )
 
-# %% ../../nbs/motion/36_widgets.ipynb #eae9d422
+# %% ../../nbs/motion/36_widgets.ipynb #644896c8
 class ModelViews(ClipViews):
     """The views of a model."""
 
@@ -143,7 +142,7 @@ class ModelViews(ClipViews):
             return None
         speed, turning = ui.slider("speed", 0.0, 4.0, 1.2, 0.1), ui.slider("turning", -2.0, 2.0, 0.0, 0.1)
         halved = self.model.description["representation"] == "humanml3d263"
-        return np.array([-turning / 2 if halved else turning, 0, speed]) / self.model.fps
+        return np.asarray(np.array([-turning / 2 if halved else turning, 0, speed]) / self.model.fps)
 
     def generate(self, ui: Controls) -> Rows:
         """A whole motion from one prompt."""

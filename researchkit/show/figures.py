@@ -91,7 +91,7 @@ def _table_lines(table: Table) -> list[list[str]]:
         return [[line] for line in textwrap.wrap(short_text(" ".join(table.rows[0]), 500), 105)]
     return [[short_text(cell, 32) for cell in row] for row in table.rows]
 
-# %% ../../nbs/show/04_figures.ipynb #733b4a1c
+# %% ../../nbs/show/04_figures.ipynb #a9349d9c
 def _size_of(panel: Panel, moment: int | None) -> tuple[float, float]:
     if isinstance(panel, Still):
         height, width = panel.pixels.shape[:2]
@@ -138,7 +138,7 @@ def draw_rows(
     moment: int | None = None,  # the frame of moving spaces; by default a strobe of them
 ) -> Figure:
     """Size an empty figure, and draw the panels on it."""
-    placed, top, gap = [], 4.0, 8
+    placed, top, gap = list[Any](), 4.0, 8
     for row in filter(None, rows):
         sizes = np.array([_size_of(panel, moment) for panel in row], float)
         sizes *= min(1, (1000 - gap * len(row)) / sizes[:, 0].sum())

@@ -65,7 +65,7 @@ def sent(panel: Panel) -> dict[str, Any]:
         return {"kind": "still", "title": title, "source": _data_url(panel.pixels, False), **facts}
     return {"kind": "table", "title": "", "rows": [[short_text(cell, 1000) for cell in row] for row in panel.rows]}
 
-# %% ../../nbs/show/05_stage.ipynb #9d5eafe6
+# %% ../../nbs/show/05_stage.ipynb #7f55b14e
 _PAINT = """
 const TINTS = ["#bfd7f5", "#fbd5a5", "#bfe5c3", "#e5c7ea", "#f1e9a0", "#f7c3c3"];
 
@@ -94,7 +94,9 @@ function paint(canvas, space, time, [turn, tilt]) {
       stroke([[x - 2, 0, z + step], [x + 2, 0, z + step]], "#d5dae1", 0.002);
     }
     const trail = [];
-    for (let n = Math.max(frame - 100, 0); n <= frame; n++) trail.push(flat(space.points.subarray(4 * space.count * n)));
+    for (let n = Math.max(frame - 100, 0); n <= frame; n++) {
+      trail.push(flat(space.points.subarray(4 * space.count * n)));
+    }
     stroke([...trail, flat(point(0))], "#8a93a3", 0.005);
     for (const [joined, , width] of space.lines) stroke(joined.map((n) => flat(point(n))), "#00000012", width);
   }
@@ -105,8 +107,11 @@ function paint(canvas, space, time, [turn, tilt]) {
 }
 """
 
-# %% ../../nbs/show/05_stage.ipynb #0c77074d
+# %% ../../nbs/show/05_stage.ipynb #f2e802c3
 _SPACE = """
+const within = (value, low, high) => Math.max(low, Math.min(value, high));
+const floats = (view) => new Float32Array(view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength));
+
 function space(figure, model) {
   const canvas = add(figure, "canvas"), bar = add(figure, "div", "rk-bar"), button = add(bar, "button");
   const strip = add(bar, "div", "rk-strip"), runs = add(strip, "div", "rk-runs"), now = add(strip, "i");
@@ -115,7 +120,7 @@ function space(figure, model) {
   model.on("change:angles", () => (angles = model.get("angles")));
   canvas.onpointerdown = (event) => canvas.setPointerCapture(event.pointerId);
   canvas.onpointermove = ({buttons, movementX, movementY}) => {
-    if (buttons) angles = [angles[0] + movementX / 100, Math.max(-1.57, Math.min(angles[1] + movementY / 100, 1.57))];
+    if (buttons) angles = [angles[0] + movementX / 100, within(angles[1] + movementY / 100, -1.57, 1.57)];
   };
   canvas.onpointerup = () => {
     model.set("angles", angles.map((angle) => +angle.toFixed(2)));
@@ -123,23 +128,22 @@ function space(figure, model) {
   };
   strip.onpointerdown = strip.onpointermove = ({buttons, clientX}) => {
     const {left, width} = strip.getBoundingClientRect();
-    if (buttons) [time, playing] = [Math.max(0, Math.min((clientX - left) / width, 1)) * (shown.frames - 1), false];
+    if (buttons) [time, playing] = [within((clientX - left) / width, 0, 1) * (shown.frames - 1), false];
   };
   button.onclick = () => (playing = !playing);
   function tick(clock) {
     if (figure.dataset.gone) return;
-    const last = shown.frames - 1, step = playing ? Math.max(0, Math.min(clock - before, 200)) / 1000 * shown.fps : 0;
+    const last = shown.frames - 1, step = playing ? within(clock - before, 0, 200) / 1000 * shown.fps : 0;
     time = shown.first === null && playing && time >= last ? 0 : Math.min(time + step, last);
     before = clock;
     if (painted !== (painted = `${time} ${angles}`) && figure.offsetParent) paint(canvas, shown, time, angles);
     if (!figure.offsetParent) painted = "";
-    if (button.ariaLabel !== (button.ariaLabel = playing ? "Pause" : "Play")) button.textContent = playing ? "❚❚" : "▶";
+    if (button.title !== (button.title = playing ? "Pause" : "Play")) button.textContent = playing ? "❚❚" : "▶";
     now.style.left = `${(100 * time) / Math.max(last, 1)}%`;
     requestAnimationFrame(tick);
   }
   requestAnimationFrame(tick);
   return (panel) => {
-    const floats = (view) => new Float32Array(view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength));
     const streams = panel.first !== null;
     time = !streams ? 0 : shown?.first == null ? panel.frames - 11 : time + shown.first - panel.first;
     time = Math.max(time, 0);
@@ -157,16 +161,18 @@ function space(figure, model) {
 }
 """
 
-# %% ../../nbs/show/05_stage.ipynb #16b4873c
+# %% ../../nbs/show/05_stage.ipynb #00a5747a
 _PAGE = """
-const add = (parent, tag, name = "") => parent.appendChild(Object.assign(document.createElement(tag), {className: name}));
+const add = (parent, tag, className = "") =>
+  parent.appendChild(Object.assign(document.createElement(tag), {className}));
 
 function still(figure, model, place) {
   const image = add(figure, "img");
   image.onclick = ({offsetX, offsetY}) => model.send([...place, offsetX / image.width, offsetY / image.height]);
   return (panel) => {
     [image.src, image.alt, figure.style.width] = [panel.source, panel.title, `${panel.width}px`];
-    Object.assign(image.style, {imageRendering: panel.smooth ? "auto" : "pixelated", cursor: panel.click ? "crosshair" : ""});
+    image.style.imageRendering = panel.smooth ? "auto" : "pixelated";
+    image.style.cursor = panel.click ? "crosshair" : "";
   };
 }
 

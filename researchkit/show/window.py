@@ -22,7 +22,7 @@ from ..core.files import atomic_file
 from .panels import Control, Controls, Rows, Still
 from .stage import Stage, sent
 
-# %% ../../nbs/show/06_window.ipynb #060b13f6
+# %% ../../nbs/show/06_window.ipynb #b9d3edd0
 def _stored(upload: Any) -> str:
     data, suffix = bytes(upload["content"]), "".join(filter(str.isalnum, Path(upload["name"]).suffix))[:8]
     with atomic_file(
@@ -38,7 +38,7 @@ def _file_box(label: str, changed: Callable[[Any], None]) -> Any:
         ui.Button(description="Clear", layout={"width": "auto"}),
     )
     upload.observe(lambda change: changed(_stored(change.new[0]) if change.new else None), "value")
-    clear.on_click(lambda _: (setattr(upload, "value", ()), changed(None)))
+    clear.on_click(lambda _: upload.set_trait("value", ()) if upload.value else changed(None))
     return ui.HBox([upload, clear])
 
 

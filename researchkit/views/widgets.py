@@ -43,7 +43,7 @@ def camera_space(title: str, poses: NDArray[np.float64], marked: bool = False) -
         title, points.reshape(1, -1, 3), [Line(range(0, 5 * count, 5), "#8a93a3", 0.004), *lines], size=340
     )
 
-# %% ../../nbs/views/21_widgets.ipynb #555ed50a
+# %% ../../nbs/views/21_widgets.ipynb #ee6a8efe
 class SceneViews:
     """The views that need no model."""
 
@@ -87,7 +87,7 @@ class SceneViews:
         )
         picture = blocks(colours.astype(np.uint8), 8 * len(tokens), 8 * len(tokens))
         picture[::32], picture[:, ::32] = 255, 255
-        words = "A row may look at the coloured columns: blue rows are inputs, and orange rows are targets. No target is seen by another view."
+        words = "A row may look at its coloured columns. Blue rows are inputs, and orange rows are targets."
         return [[Still(f"{inputs} inputs, then {targets} targets", picture, 340)], [note(words)]]
 
 # %% ../../nbs/views/21_widgets.ipynb #47ee3cfd
