@@ -26,6 +26,7 @@ bench: $(VENV)/.installed-dev
 	python benchmarks/views_speed.py
 	python benchmarks/grasp_geometry.py
 	python benchmarks/motion_speed.py
+	python benchmarks/explorers.py
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme
