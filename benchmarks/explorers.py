@@ -104,10 +104,9 @@ def opening(root, counts):
             window = Window(rk.explore(data, recipe))
             shown = time.perf_counter() - start
             window.idle.wait()
+            drawn = time.perf_counter() - start
             assert window.rows, window.stage.message
-            print(
-                f"{recipe}, {count:,} files: on show in {1000 * shown:.0f} ms, first picture in {time.perf_counter() - start:.2f} s"
-            )
+            print(f"{recipe}, {count:,} files: on show in {1000 * shown:.0f} ms, first picture in {drawn:.2f} s")
             window.close()
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['build_task', 'identity_of', 'inherited_settings', 'start_from', 'show_batch', 'settings_for_data', 'Encoder']
 
-# %% ../../nbs/encoder/28_recipe.ipynb #5681a6cf
+# %% ../../nbs/encoder/28_recipe.ipynb #cae20abd
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict
@@ -51,6 +51,7 @@ from .pictures import fed_picture, neighbours_picture, still_of
 from .prediction import write_features
 from .preparation import ReadySet, prepare_set
 from .stores import digest_of
+from .widgets import clip_views
 from .wrappers import ClusterDiscrimination, Task
 from ..engine.checkpoints import list_checkpoints
 from ..engine.loader import Batch
@@ -60,6 +61,7 @@ from ..engine.state import load_weights
 from ..engine.world import World, join_world
 from ..engine.wrapper import Wrapper
 from ..show.grids import show_images
+from ..show.panels import View
 from ..show.report import Section
 
 # %% ../../nbs/encoder/28_recipe.ipynb #d6de3a55
@@ -145,7 +147,7 @@ def show_batch(batch: Batch, sets: list[ReadySet], max_n: int) -> None:
         titles.append(f"{name.rpartition('/')[2]}: {own[label] if own else label}" if label >= 0 else "unreadable")
     show_images(pictures, titles)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #fcae8c3c
+# %% ../../nbs/encoder/28_recipe.ipynb #bb27ec35
 class _Verbs(Recipe[EncoderConfig]):
     name, config_class, presets = "encoder", EncoderConfig, PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
@@ -188,6 +190,10 @@ class _Verbs(Recipe[EncoderConfig]):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+    @classmethod
+    def explorer_views(cls, config: EncoderConfig, model: Any) -> dict[str, View]:
+        return clip_views(config, model)
 
 # %% ../../nbs/encoder/28_recipe.ipynb #5d40e4f7
 def settings_for_data(config: EncoderConfig, dataset: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@
 __all__ = ['Picture', 'RecipeClass', 'origin_of', 'Parts', 'Inspection', 'Example', 'Conversion', 'Extras', 'Companion', 'Recipe',
            'find_recipe']
 
-# %% ../../nbs/engine/10_recipe.ipynb #88d3fceb
+# %% ../../nbs/engine/10_recipe.ipynb #641c84aa
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +30,7 @@ from .optimizers import Treatment, build_optimizer, parameter_groups
 from .state import load_weights
 from .world import World
 from .wrapper import Wrapper
+from ..show.panels import View
 from ..show.report import Section
 
 # %% ../../nbs/engine/10_recipe.ipynb #7a5debec
@@ -128,7 +129,7 @@ class Companion(NamedTuple):
     keys: tuple[str, ...]  # the path to the name, through the description's dictionaries
     subfolder: str = ""  # where it lies, if the named folder holds a whole pipeline
 
-# %% ../../nbs/engine/10_recipe.ipynb #0f4d45ac
+# %% ../../nbs/engine/10_recipe.ipynb #bd3c9fcb
 _C = TypeVar("_C", bound=TrainConfig)
 
 
@@ -173,6 +174,11 @@ class _Verbs:
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         """Train on built-in data under `folder`, and return a section of the report."""
         raise cls._lacks("demo")
+
+    @classmethod
+    def explorer_views(cls, config: Any, model: Any) -> dict[str, View]:
+        """What `rk.explore` shows of the data in `config`, and of `model` unless that is None."""
+        return {}
 
     @classmethod
     def _lacks(cls, what: str) -> UserError:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'batch_picture', 'answers_picture', 'Grasp']
 
-# %% ../../nbs/grasp/20_recipe.ipynb #1a42d110
+# %% ../../nbs/grasp/20_recipe.ipynb #8c925d1a
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -48,7 +48,9 @@ from .scenes import draw_grasps
 from .survey import Survey, inspect_data, survey, write_shards
 from .tabletop import write_tabletops
 from .training import GraspFeed, GraspLoss
+from .widgets import grasp_views
 from ..show.grids import captioned, show_picture
+from ..show.panels import View
 from ..show.report import Section
 
 # %% ../../nbs/grasp/20_recipe.ipynb #28df85f4
@@ -114,7 +116,7 @@ def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Pict
         captions.append(label.sentence)
     return {"grasps": captioned(pictures, captions, 4)} if pictures else {}
 
-# %% ../../nbs/grasp/20_recipe.ipynb #42d93a95
+# %% ../../nbs/grasp/20_recipe.ipynb #8046f170
 class _Verbs(Recipe[GraspConfig]):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     companions = {"text_encoder": Companion(("architecture", "text_encoder"))}
@@ -156,6 +158,10 @@ class _Verbs(Recipe[GraspConfig]):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+    @classmethod
+    def explorer_views(cls, config: GraspConfig, model: Any) -> dict[str, View]:
+        return grasp_views(config, model)
 
 # %% ../../nbs/grasp/20_recipe.ipynb #4cb7f24a
 class Grasp(_Verbs):

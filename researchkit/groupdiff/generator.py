@@ -128,7 +128,7 @@ class _Sampler(nn.Module):
         """The last of `states`, not yet decoded."""
         return deque(self.states(labels, groups, seed, settings), maxlen=1)[0]
 
-# %% ../../nbs/groupdiff/13_generator.ipynb #08c637c4
+# %% ../../nbs/groupdiff/13_generator.ipynb #75a53698
 class Generator(_Sampler):
     """A class-conditional image generator."""
 
@@ -163,22 +163,36 @@ class Generator(_Sampler):
     ) -> Images:
         """A picture of a sampled group, and of where one patch looks in it when it is noised to `time`."""
         settings, label = self.settings(**sampling), self.class_index(label)
-        if (size := sampling_unit(settings)) == 1:
+        if sampling_unit(settings) == 1:
             raise UserError("attention across images needs a model with groups, sampled in groups")
         if not 0 <= time <= 1:
             raise UserError(f"time runs from 0 to 1, and cannot be {time}")
-        clean, draws = (
-            self.sample([label], [0], seed, settings),
-            GroupDraws(seed, [label], [1], size, size, self.device),
-        )
-        t = torch.full((size,), round(999 * time) if self.process.learns_variance else time, device=self.device)
-        y = torch.full_like(t, label if settings["cond_group_size"] > 1 else len(self.classes), dtype=torch.long)
-        noised, slots = (
-            self.process.add_noise(clean, t, draws.noise(clean.shape)),
-            torch.arange(size, device=self.device),
-        )
-        maps = group_attention(self.denoiser, noised, t, y, slots, image, patch)
+        clean = self.sample([label], [0], seed, settings)
+        maps = self.attention_maps(clean, label, patch, image, time, seed, settings)
         return attention_picture(self.decoder(clean), maps, image, patch)
+
+    def attention_maps(
+        self,
+        clean: Tensor,
+        label: int,
+        patch: tuple[int, int],
+        image: int,
+        time: float,
+        seed: int,
+        settings: Mapping[str, Any],
+    ) -> Tensor:
+        """The maps of `attention`, for a group that is already sampled."""
+        draws, slots = (
+            GroupDraws(seed, [label], [1], len(clean), len(clean), self.device),
+            torch.arange(len(clean), device=self.device),
+        )
+        t = torch.full(
+            (len(clean),), round(999 * time) if self.process.learns_variance else time, device=self.device
+        )
+        y = torch.full_like(t, label if settings["cond_group_size"] > 1 else len(self.classes), dtype=torch.long)
+        return group_attention(
+            self.denoiser, self.process.add_noise(clean, t, draws.noise(clean.shape)), t, y, slots, image, patch
+        )
 
     def predict(
         self,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_images', 'preview_rows', 'GroupDiff']
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #98ed1a6d
+# %% ../../nbs/groupdiff/15_recipe.ipynb #80e42b38
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -41,9 +41,11 @@ from .preparation import Prepared, prepare_data
 from .reference import Extractor, Reference
 from .samplers import EpochPlan, GroupedPass
 from .sources import survey
+from .widgets import group_views
 from .wrappers import Denoising, NoisedFeed
 from ..media.images import write_image
 from ..show.grids import labelled_rows, show_images
+from ..show.panels import View
 from ..show.report import Section
 
 # %% ../../nbs/groupdiff/15_recipe.ipynb #ee6c9197
@@ -72,7 +74,7 @@ def preview_rows(model: Generator, seed: int, batch_size: int) -> Picture:
         np.split(model.decoder.picture(drawn), len(classes)), [model.classes[label] for label in classes]
     )
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #79ebffa3
+# %% ../../nbs/groupdiff/15_recipe.ipynb #fddf04f7
 class _Verbs(Recipe[GroupDiffConfig]):
     name = "groupdiff"
     config_class = GroupDiffConfig
@@ -120,6 +122,10 @@ class _Verbs(Recipe[GroupDiffConfig]):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+    @classmethod
+    def explorer_views(cls, config: GroupDiffConfig, model: Any) -> dict[str, View]:
+        return group_views(config, model)
 
 # %% ../../nbs/groupdiff/15_recipe.ipynb #dffeff42
 _UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_assets', 'MotionRecipe']
 
-# %% ../../nbs/motion/35_recipe.ipynb #416b909f
+# %% ../../nbs/motion/35_recipe.ipynb #a4c01956
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -42,8 +42,10 @@ from .prompts import open_encoder
 from .smpl import read_array
 from .store import capture_reader
 from .t2m import Evaluator, evaluator_files
+from .widgets import motion_views
 from .wrappers import Denoising
 from ..show.grids import show_picture
+from ..show.panels import View
 from ..show.report import Section
 
 # %% ../../nbs/motion/35_recipe.ipynb #3e12f04c
@@ -164,7 +166,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #4b32f090
+# %% ../../nbs/motion/35_recipe.ipynb #817d4815
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -238,3 +240,7 @@ class MotionRecipe(_MotionData):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+    @classmethod
+    def explorer_views(cls, config: MotionConfig, model: Any) -> dict[str, View]:
+        return motion_views(config, model)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Views']
 
-# %% ../../nbs/views/19_recipe.ipynb #51b925ad
+# %% ../../nbs/views/19_recipe.ipynb #6457d2ac
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +24,7 @@ from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Rec
 from ..engine.world import World
 from ..engine.wrapper import Wrapper
 from ..show.grids import show_images
+from ..show.panels import View
 from ..show.report import Section
 from .config import PRESETS, EvalOptions, ImportOptions, PredictOptions, ViewsConfig
 from .convert import import_model
@@ -35,9 +36,10 @@ from .frames import to_pixels
 from .inspection import inspect_scenes
 from .prediction import write_prediction
 from .synthesizer import ARCHITECTURE, Synthesizer, describe
+from .widgets import scene_views
 from .wrappers import Repainting
 
-# %% ../../nbs/views/19_recipe.ipynb #3c82d475
+# %% ../../nbs/views/19_recipe.ipynb #fa9dddc1
 _HIDDEN = tuple(
     f"{layer}.weight"
     for layer in ("qkv_proj", "attn.out_proj", "up_proj", "down_proj", "mid_merge.proj", "mid_split.proj")
@@ -86,6 +88,10 @@ class _Verbs(Recipe[ViewsConfig]):
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
         return run_demo(cls, folder, steps)
+
+    @classmethod
+    def explorer_views(cls, config: ViewsConfig, model: Any) -> dict[str, View]:
+        return scene_views(config, model)
 
 # %% ../../nbs/views/19_recipe.ipynb #551ec3bd
 class Views(_Verbs):
