@@ -73,6 +73,7 @@ def test_a_file_names_every_kind_of_part(case, tmp_path):
     assert any(name.endswith("mark") for name in rk.load(run, trust_code=True).state_dict())
 
 
+@pytest.mark.slow
 def test_a_sampler_decides_the_batches(case, tmp_path):
     ahead, plans = Shifted(case.learner(None).dls.train_ds.sampler, 5), own_parts.Plans()
     case.learner(tmp_path, sampler=ahead, cbs=plans, **BRIEF).run()
@@ -126,13 +127,14 @@ OTHER_RESOLUTION = {
 }
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_another_resolution(case, tmp_path):
     if not (other := OTHER_RESOLUTION.get(case.name)):
         pytest.skip("no setting is known for this recipe's resolution")
     learn = case.learner(tmp_path, init_from=case.reference / "model", **other, **BRIEF)
     before, now = weights(case.reference), learn.model.state_dict()
     new = [name for name in now if not torch.equal(now[name], before[name])]
-    assert len(new) <= 1 and all(name.removesuffix(".pos_embed") in "".join(learn.notes) for name in new)
+    assert len(new) <= 1 and all(name in "".join(learn.notes) for name in new)
     assert math.isfinite(losses(learn.run().folder.path)[2])
 
 
@@ -151,6 +153,7 @@ def test_a_fork_with_no_change_is_its_parents_continuation(case, tmp_path):
     assert yaml.safe_load((fork / "config.yaml").read_text())["fork_from"] == str(flags[1])
 
 
+@pytest.mark.slow
 def test_a_fork_changes_only_what_it_is_told(case, tmp_path):
     start, rates = case.reference / "checkpoints" / "step_00000003", column(case.reference, "lr")
     lr = 2 * case.learner(None).config.peak_lr
@@ -208,6 +211,7 @@ def test_eval_chooses_weights_and_its_scores_reach_table_and_card(case, evaluate
         assert (outcome := evaluate(run, *flags)).status == 2 and expected in outcome.err
 
 
+@pytest.mark.slow
 def test_eval_scores_the_split_that_is_asked_for(case, evaluate, tmp_path):
     def rows(split, data):
         succeed(evaluate(model, "--split", split, "--per-sample", tmp_path / "rows.csv", data=data))
@@ -247,9 +251,10 @@ def test_an_export_predicts_the_same_elsewhere_with_all_else_deleted(case, tmp_p
     assert contents(tmp_path / "again") == contents(moved)
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_another_text_encoder(case, tmp_path):
     if companion_of(case) != "text_encoder":
-        return
+        pytest.skip("this recipe reads no text")
     start = case.reference
     for number, width in enumerate([8, 8, 12]):  # from the example's own; to another of that shape; to a wider one
         encoder = save_text_encoder(tmp_path / f"encoder{number}", width, seed=number)
@@ -262,6 +267,7 @@ def test_fine_tuning_takes_another_text_encoder(case, tmp_path):
         start = learn.run().folder.path
 
 
+@pytest.mark.slow
 def test_the_stored_config_repeats_a_fork(case, tmp_path):
     start = case.reference / "checkpoints" / "step_00000003"
     reset = ("optimizer", "schedule", "data")

@@ -90,6 +90,8 @@ def test_a_point_is_the_run_that_train_would_make(project, tmp_path):
     script = cli("sweep", file, "--out", tmp_path / "runs", "--slurm", "--json").json()["script"]
     assert os.listdir(tmp_path / "runs") == ["sweep.sbatch"]
     name = open(script).read().split("points=(")[1].split()[0]
+    succeed(cli("sweep", file, "--out", tmp_path / "runs", "--point", name, "--dry-run"))
+    assert not (tmp_path / "runs" / name).exists()
     succeed(cli("sweep", file, "--out", tmp_path / "runs", "--point", name))
     settings = yaml.safe_load(file.read_text())["base"] | {"data": file.parent / "data", "steps": None}
     rk.learner("groupdiff", out=tmp_path / "alone", **settings, epochs=0.5, betas=(0.8, 0.9), seed=7).run()
@@ -127,6 +129,15 @@ def test_a_killed_sweep_ends_with_the_table_of_an_unbroken_one(project, tmp_path
         assert table["rows"] == unbroken["rows"]
     assert contents(tmp_path / "whole.tex") == contents(tmp_path / "broken.tex")
     assert f"{unbroken['rows'][1]['metrics']['loss']['mean']:.4g}" in typeset(tmp_path / "broken.tex")
+
+
+@pytest.mark.slow
+def test_a_pattern_that_only_the_model_can_refute_stops_a_sweep_before_it_trains(project, tmp_path, capfd):
+    file = project(grid={"freeze": [[], "blokcs"]}, seeds=[0, 1])
+    assert len(cli("sweep", file, "--out", tmp_path / "runs", "--dry-run", "--json").json()["points"]) == 4
+    outcome = cli("sweep", file, "--out", tmp_path / "runs")
+    assert outcome.status == 2 and "freeze=blokcs,seed=0" in outcome.err and not (tmp_path / "runs").exists()
+    assert "did you mean 'blocks'" in capfd.readouterr().err
 
 
 @pytest.mark.slow

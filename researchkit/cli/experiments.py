@@ -43,7 +43,7 @@ def compare(arguments: Sequence[str]) -> Facts:
     write_outputs(table, asked.csv, asked.latex, asked.curves)
     return Worded(table.to_json(), as_text(table))
 
-# %% ../../nbs/cli/01a_experiments.ipynb #e632dbae
+# %% ../../nbs/cli/01a_experiments.ipynb #f7b2cefe
 @dataclass(frozen=True)
 class Sweeping:
     """Which sweep, and how to run it."""
@@ -53,8 +53,9 @@ class Sweeping:
     processes: int = 1  # train each point on this many processes, under torchrun
     slurm: tyro.conf.FlagCreatePairsOff[bool] = False  # write OUT/sweep.sbatch, and run nothing
     point: str | None = None  # run only the point with this folder name
+    dry_run: tyro.conf.FlagCreatePairsOff[bool] = False  # check the file, or open that point, and train nothing
 
-# %% ../../nbs/cli/01a_experiments.ipynb #0252d91a
+# %% ../../nbs/cli/01a_experiments.ipynb #d9b9a420
 def sweep(arguments: Sequence[str]) -> Facts:
     """Train every combination of some settings for some seeds. The same command again resumes."""
     asked = Sweeping(**parse_flags("researchkit sweep", str(sweep.__doc__), [Sweeping(), General()], arguments)[0])
@@ -62,10 +63,12 @@ def sweep(arguments: Sequence[str]) -> Facts:
         raise UserError("write researchkit sweep SWEEP.yaml --out DIR, with --processes 1 or more")
     file, out = asked.file.expanduser(), asked.out.expanduser()
     if asked.point is not None:
-        return {"point": asked.point, "finished": run_point(*plan_sweep(file, out, asked.point))}
+        return {"point": asked.point, "finished": run_point(plan_sweep(file, out, asked.point)[0], asked.dry_run)}
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("start a sweep without torchrun, and give it --processes N")
     points = plan_sweep(file, out)
+    if asked.dry_run:
+        return {"points": [point.out.name for point in points]}
     if asked.slurm:
         script = write_slurm_script(points, file, out, asked.processes)
         return {"points": len(points), "script": str(script), "submit": f"sbatch {shlex.quote(str(script))}"}

@@ -20,10 +20,10 @@ from .recipe import Recipe
 from .swapping import blaming, metrics_of, network_of
 from .wrapper import Wrapper
 
-# %% ../../nbs/engine/12b_starting.ipynb #8c5d261e
+# %% ../../nbs/engine/12b_starting.ipynb #cbd25dc5
 def _listed(names: Iterable[str]) -> str:
-    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
-    return ", ".join(layers[:8]) + (f" and {len(layers) - 8} more layers" if len(layers) > 8 else "")
+    layers = list(dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in names))
+    return ", ".join(layers[:8]) + (f" and {len(layers) - 8} more" if len(layers) > 8 else "")
 
 
 def _mark(tensor: Tensor) -> float:

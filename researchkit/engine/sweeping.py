@@ -44,14 +44,14 @@ def _end_with_the_sweep() -> None:
     if os.environ.pop(_PIPED, None):
         threading.Thread(target=watch, daemon=True, name="sweep-watch").start()
 
-# %% ../../nbs/engine/26_sweeping.ipynb #319f456a
-def run_point(point: Point) -> bool:
-    """Train and score a point in this process, and say whether it reached its end."""
+# %% ../../nbs/engine/26_sweeping.ipynb #669192c6
+def run_point(point: Point, dry: bool = False) -> bool:
+    """Train and score a point in this process, or if `dry` only open it. Says whether it reached its end."""
     _end_with_the_sweep()
     from researchkit.engine.learner import learner
 
-    learn = learner(point.recipe, **point.settings).run()
-    if learn.step < learn.end:
+    learn = learner(point.recipe, **point.settings)
+    if dry or learn.run().step < learn.end:
         return False
     world, config = learn.world, learn.config
     del learn  # its memory is needed for scoring
@@ -90,10 +90,21 @@ def _wait_for(command: Sequence[str]) -> int:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
     return status
 
-# %% ../../nbs/engine/26_sweeping.ipynb #d28e9604
+# %% ../../nbs/engine/26_sweeping.ipynb #f935fe23
+def _try_first(points: Sequence[Point], file: Path, folder: Path) -> None:
+    risky = ("freeze", "model", "loss", "dataset", "sampler", "opt", "metrics")
+    for point in points:
+        if point.config.seed == points[0].config.seed and not point.out.exists():
+            if any(point.settings.get(name) for name in risky):
+                print(f"checking {point.out.name}", file=sys.stderr)
+                if _wait_for([*point_command(file, folder, 1), point.out.name, "--dry-run"]) == 2:
+                    raise UserError(f"{file}, point {point.out.name}: it cannot start, for the reason above")
+
+# %% ../../nbs/engine/26_sweeping.ipynb #bb002295
 def run_sweep(points: Sequence[Point], file: Path, folder: Path, processes: int = 1) -> dict[str, list[str]]:
     """Run the points that are not finished. Returns the names of the `finished`, `stopped` and `failed` ones."""
     outcomes: dict[str, list[str]] = {"finished": [], "stopped": [], "failed": []}
+    _try_first(points, file, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:

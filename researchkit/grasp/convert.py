@@ -130,7 +130,7 @@ def start_from(
     notes = [f"new weights in {', '.join(new)}"] if new else []
     return notes + [f"the model predicted {had} and now predicts {outputs}"] * (had != outputs)
 
-# %% ../../nbs/grasp/19b_convert.ipynb #5dd0b194
+# %% ../../nbs/grasp/19b_convert.ipynb #6591c0e4
 def without_replaced_encoders(
     model: nn.Module, before: Mapping[str, Any], now: Mapping[str, Any], tensors: _Weights
 ) -> tuple[_Weights, list[str]]:
@@ -145,6 +145,8 @@ def without_replaced_encoders(
             tensors = {key: value for key, value in tensors.items() if not re.match(held, key)}
     if before["image_encoder"] != now["image_encoder"]:
         tensors = {
-            k: v for k, v in tensors.items() if not k.startswith("neck.") or k in own and own[k].shape == v.shape
+            k: v
+            for k, v in tensors.items()
+            if not k.startswith(("neck.", "proj.skip.")) or k in own and own[k].shape == v.shape
         }
     return tensors, notes

@@ -346,3 +346,12 @@ def test_tiny_learns_real_tools(shared, tmp_path):
     seconds, scores = time.process_time() - started, cli("grasp", "eval", tmp_path, "--data", data, "--json").json()
     print(f"{seconds:.0f} CPU seconds; photos {scores['j1']:.2f}; pasted {scores['pasted']}")
     assert scores["j1"] >= 0.7 and scores["pasted"]["j1"] >= 0.65 and scores["pasted"]["j1_swapped"] <= 0.15
+
+
+def test_fine_tuning_takes_another_image_encoder(make, tmp_path):
+    before = make(tmp_path, steps=0, seed=1).run().model.state_dict()
+    learn = make(None, init_from=tmp_path, image_encoder="test_efficientnet")
+    now = learn.model.state_dict()
+    assert all(torch.equal(now[name], before[name]) for name in now if name.startswith("decoder."))
+    assert "the image encoder was test_resnet and is now test_efficientnet" in learn.notes
+    assert learn.validate()["val/loss"] > 0
