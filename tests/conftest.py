@@ -50,12 +50,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def typeset(tmp_path):
+def typeset():
     """`typeset(file)` compiles a page that inputs the file, and returns the characters that TeX put on it."""
-    if not shutil.which("pdflatex"):
-        pytest.skip("pdflatex is not installed")
 
     def compile_page(file):
+        if not shutil.which("pdflatex"):
+            pytest.skip("pdflatex is not installed")
         page = r"\documentclass{article}\showoutput\begin{document}\input{%s}\end{document}" % file.name  # noqa: UP031
         (file.parent / "page.tex").write_text(page)
         command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "page.tex"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'read_result', 'find_runs', 'summary_of', 'Group', 'Table', 'tabulate']
 
-# %% ../../nbs/engine/21_comparison.ipynb #58abf08b
+# %% ../../nbs/engine/21_comparison.ipynb #7cde7737
 import glob
 import json
 import os
@@ -13,23 +13,23 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from ..core.config import read_yaml
+from ..core.config import Free, read_yaml
 from ..core.errors import UserError, unknown_name
 from .callbacks.files import read_metrics
 from .checkpoints import resumed_record
 from .config import TrainConfig
 from .scores import Score, evaluations, logged_scores, scores_of
 
-# %% ../../nbs/engine/21_comparison.ipynb #9ac520f6
+# %% ../../nbs/engine/21_comparison.ipynb #e2707ba6
 _TELLING = {"preset", "data", "val_data", "steps", "epochs", "samples", "endless", "max_val_batches", "precision"}
 _TELLING |= {"model", "loss", "dataset", "sampler", "opt", "cbs", "fork_from", "fork_reset"}
 _OF_FORKS = {"fork_from", "fork_reset", "data_offset", "schedule_start", "schedule_steps", "steps", "epochs"}
 _INCIDENTAL = {"seed"} | {
     name
     for name, hint in TrainConfig.hints().items()
-    if "may change on resume" in getattr(hint, "__metadata__", ()) and name not in _TELLING
+    if get_args(Free)[1] in getattr(hint, "__metadata__", ()) and name not in _TELLING
 }
 
 # %% ../../nbs/engine/21_comparison.ipynb #f68b98fe

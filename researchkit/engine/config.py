@@ -15,10 +15,10 @@ from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
 from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #bccd309b
+# %% ../../nbs/engine/00_config.ipynb #27b095ec
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(Settings):
-    """Settings shared by all recipes."""
+class _What(Settings):
+    """The data, the parts, the length and the batches."""
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("steps", "epochs", "samples", "endless"),
@@ -63,6 +63,11 @@ class TrainConfig(Settings):
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead
     pin_memory: Free[bool] = True  # page-lock batches, so that copies to a CUDA device overlap its work
 
+# %% ../../nbs/engine/00_config.ipynb #83d60cd6
+@dataclass(frozen=True, kw_only=True)
+class _How(_What):
+    """The optimiser and the schedule."""
+
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"  # the update rule
     lr: Amount | None = 1e-4  # the peak learning rate
     base_lr: Amount | None = None  # the peak rate for a batch of 256, scaled to the batch size
@@ -99,6 +104,11 @@ class TrainConfig(Settings):
     cycle_steps: Positive | None = None  # that cycle's length; by default the rest of the run
     cycle_lr: Amount | None = None  # that cycle's peak; by default the run's
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
+
+# %% ../../nbs/engine/00_config.ipynb #ee0ea8a1
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(_How):
+    """Settings shared by all recipes."""
 
     device: Free[str] = "auto"  # auto, cpu, mps, cuda or cuda:N
     parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # fsdp shards weights and their optimiser over the processes

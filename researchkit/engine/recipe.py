@@ -129,7 +129,7 @@ class Companion(NamedTuple):
     keys: tuple[str, ...]  # the path to the name, through the description's dictionaries
     subfolder: str = ""  # where it lies, if the named folder holds a whole pipeline
 
-# %% ../../nbs/engine/10_recipe.ipynb #bd3c9fcb
+# %% ../../nbs/engine/10_recipe.ipynb #de7da597
 _C = TypeVar("_C", bound=TrainConfig)
 
 
@@ -144,6 +144,16 @@ class _Verbs:
     contracts: ClassVar[Mapping[str, str]] = {}  # what a user's model, loss, metrics and dataset must be like
     companions: ClassVar[Mapping[str, Companion]] = {}  # by the name of their folder in an export
     borrowed: Mapping[str, str | None] = MappingProxyType({})  # published weights that it loaded, with licences
+
+    @classmethod
+    def settings_for_data(cls, config: Any, parts: Parts) -> dict[str, Any]:
+        """Changes to the preset that suit this data. The user's file and flags still beat them."""
+        return {}
+
+    @classmethod
+    def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that a run takes from the model that it starts from."""
+        return {}
 
     @classmethod
     def write_prediction(cls, model: nn.Module, options: Any, out: Path) -> dict[str, Any]:
@@ -184,7 +194,7 @@ class _Verbs:
     def _lacks(cls, what: str) -> UserError:
         return UserError(f"the {cls.name} recipe has no {what}")
 
-# %% ../../nbs/engine/10_recipe.ipynb #354c675b
+# %% ../../nbs/engine/10_recipe.ipynb #020605f0
 class Recipe(_Verbs, ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -235,16 +245,6 @@ class Recipe(_Verbs, ABC, Generic[_C]):
     def write_prepared(self) -> dict[str, Any]:
         """Carry out the `prepare` verb, which may do more than training needs, such as pack the data."""
         return self.prepare()
-
-    @classmethod
-    def settings_for_data(cls, config: Any, parts: Parts) -> dict[str, Any]:
-        """Changes to the preset that suit this data. The user's file and flags still beat them."""
-        return {}
-
-    @classmethod
-    def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that a run takes from the model that it starts from."""
-        return {}
 
     def start_from(
         self, model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
