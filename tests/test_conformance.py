@@ -1,9 +1,16 @@
 """What every recipe promises. A recipe joins by registering its entry point and defining `example`."""
 
+import faulthandler
 import json
 import math
+import multiprocessing
+import random
+import re
 import shutil
+import signal
+import threading
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -15,7 +22,9 @@ import torch
 import yaml
 from fastai.callback.core import Callback
 from jobs import on_ranks
+from kills import KINDS, Killer
 from support import (
+    PATIENCE,
     assert_agree,
     assert_identical,
     cli,
@@ -24,11 +33,14 @@ from support import (
     final_tensors,
     losses,
     running_until,
+    saved_steps,
     spawn,
     succeed,
 )
+from tqdm.auto import tqdm
 
 import researchkit as rk
+from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import Example, find_recipe
 
 STEPS = 20
@@ -91,6 +103,11 @@ class Crash(Callback):
             raise ConnectionError("the machine is gone")
 
 
+class CrashBeforeSaving(Callback):
+    def before_checkpoint(self):
+        raise ConnectionError("the machine is gone")
+
+
 def test_the_run_folder_is_complete(case):
     names = {"config.yaml", "env.json", "code", "metrics.jsonl", "log.txt", "checkpoints", "media", "model"}
     assert names <= {path.name for path in case.reference.iterdir()}
@@ -133,12 +150,41 @@ def test_sigkill_changes_nothing(case, tmp_path):
     assert_identical(tmp_path, case.reference)
 
 
-def test_two_processes_agree_with_one(case, tmp_path):
-    facts = spawn(*case.train(tmp_path, "--json"), processes=2).json()
-    assert facts["step"] == STEPS
-    assert_agree(tmp_path, case.reference)
-    assert_agree(tmp_path, case.reference, "val/loss")
-    assert column(tmp_path, "samples_seen") == column(case.reference, "samples_seen")
+@pytest.mark.slow
+def test_ten_sigkills_at_random_moments_change_nothing(case, tmp_path):
+    settings = {"steps": 48, "save_every": 2, "ema_decay": 0.9, "schedule": "cosine"}
+    run, rng = tmp_path / "run", random.Random(case.name)
+    plan = zip(KINDS, sorted(rng.sample(range(1, 32), len(KINDS))), strict=True)
+    killers = [Killer(kind, step, rng.random()) for kind, step in plan]
+
+    def be_killed(killer):
+        faulthandler.dump_traceback_later(PATIENCE / 2, exit=True)
+        tqdm.set_lock(threading.RLock())  # or it could die holding a lock that all of its siblings share
+        case.learner(run, cbs=killer, **settings).run()
+
+    def supervise():  # its children are forked with the recipe's libraries loaded
+        case.learner(tmp_path / "unbroken", **settings).run()
+        for killer in killers:
+            victim = multiprocessing.Process(target=be_killed, args=(killer,))
+            victim.start()
+            victim.join()
+            assert victim.exitcode == -signal.SIGKILL and not (run / "model").exists(), killer.kind
+            assert killer.kind not in ("save", "prune") or list(run.glob("checkpoints/.partial*")), killer.kind
+            for checkpoint in list_checkpoints(run / "checkpoints").values():
+                Checkpoint(checkpoint).verify()
+        case.learner(run, **settings).run()
+
+    on_ranks(1, supervise)
+    assert list(losses(run)) == list(range(1, 49)) and not list(run.rglob(".partial*"))
+    assert_identical(run, tmp_path / "unbroken")
+    assert best_of(run) == best_of(tmp_path / "unbroken")
+
+
+def best_of(run):
+    last = Checkpoint(list_checkpoints(run / "checkpoints")[max(saved_steps(run))])
+    best = last.record["values"]["checkpointing/best"]
+    assert best and {entry["step"] for entry in best.values()} <= set(saved_steps(run))
+    return best
 
 
 class Stop(Callback):
@@ -147,6 +193,64 @@ class Stop(Callback):
 
     def after_batch(self):
         self.learn.stopping |= self.training and self.learn.step == self.at
+
+
+@pytest.mark.slow
+def test_resuming_around_an_epochs_end_and_a_validation_repeats_and_skips_nothing(case, tmp_path):
+    epoch = len(case.learner(None).dls.train)
+    settings = {"steps": 2 * epoch + 4, "eval_every": epoch + 2, "ema_decay": 0.9, "schedule": "cosine"}
+
+    def learner(name, *cbs):
+        return noting_samples(case.learner(tmp_path / name, cbs=cbs, **settings), tmp_path / f"{name}.txt")
+
+    learner("unbroken").run()
+    for step in (epoch - 1, epoch, epoch + 1):
+        assert learner("run", Stop(step)).run().step == step
+    with pytest.raises(ConnectionError):  # its scores are logged, and its checkpoint is not written
+        learner("run", CrashBeforeSaving()).run()
+    assert list(column(tmp_path / "run", "val/loss")) == [epoch + 2] == [max(saved_steps(tmp_path / "run")) + 1]
+    assert learner("run", Stop(epoch + 2)).run().step == epoch + 2
+    learner("run").run()
+    assert noted(tmp_path / "run.txt") == noted(tmp_path / "unbroken.txt")
+    assert_identical(tmp_path / "run", tmp_path / "unbroken")
+    assert best_of(tmp_path / "run") == best_of(tmp_path / "unbroken")
+
+
+def test_augmentations_differ_across_epochs_and_repeat_across_reruns(case, tmp_path):
+    for name in "ab":
+        loader = noting_samples(case.learner(None), tmp_path / name).dls.train
+        for step in range(3 * len(loader)):
+            loader.one_batch(step)
+    assert noted(tmp_path / "a") == noted(tmp_path / "b")
+    looks = defaultdict(list)
+    for _, sample, look in noted(tmp_path / "a"):
+        looks[sample].append(look)
+    again = [seen for seen in looks.values() if len(seen) >= 3]
+    assert again and sum(len(set(seen)) > 1 for seen in again) > len(again) / 2
+
+
+@pytest.mark.slow
+def test_few_validation_samples_score_the_same_on_any_process_count(case):
+    def validate():
+        for samples in (7, 1):
+            learn = case.learner(case.reference, val_batch_size=samples, max_val_batches=1)
+            print(json.dumps([learn.validate()["val/loss"], learn.validation.counts["samples"]]))
+
+    def scores(processes):
+        outcomes = on_ranks(processes, validate)
+        return [[number for line in one.out.splitlines() for number in json.loads(line)] for one in outcomes]
+
+    (alone,) = scores(1)
+    assert alone[1::2] == [min(7, len(case.learner(None).dls.valid_ds)), 1]
+    assert scores(2) + scores(3) == [pytest.approx(alone, rel=1e-5)] * 5
+
+
+def test_two_processes_agree_with_one(case, tmp_path):
+    facts = spawn(*case.train(tmp_path, "--json"), processes=2).json()
+    assert facts["step"] == STEPS
+    assert_agree(tmp_path, case.reference)
+    assert_agree(tmp_path, case.reference, "val/loss")
+    assert column(tmp_path, "samples_seen") == column(case.reference, "samples_seen")
 
 
 def fingerprint(sample):
@@ -201,6 +305,16 @@ def test_fsdp_agrees_with_micro_batches_and_recomputation_and_leaves_a_whole_mod
         assert_agree(tmp_path / "run", case.reference, key)
     assert case.predict(tmp_path / "run", tmp_path / "a") == case.predict(tmp_path / "run/model", tmp_path / "b")
     assert contents(tmp_path / "run" / "media").keys() == contents(case.reference / "media").keys()
+
+
+def test_a_replay_names_the_samples_that_fail(case):
+    learn = case.learner(case.reference)
+    assert learn.replay(3) == []
+    with torch.no_grad():
+        for parameter in learn.model.parameters():
+            parameter.fill_(math.nan)
+    names = [fault["samples"] for fault in learn.replay(3)]
+    assert len(set(names)) > 1 and all(names)
 
 
 def test_workers_change_nothing(case, tmp_path):
@@ -263,6 +377,10 @@ def test_moved_data_resumes_and_changed_data_does_not(case, tmp_path):
     assert max(losses(run)) == STEPS + 1
     refused = cli(*case.train(run, "--steps", STEPS + 2, "--limit", 17, "--lr", 0.123, data=data))
     assert refused.status == 2 and "now has 17" in refused.err and "is now 0.123" in refused.err
+    for file in sorted(path for path in data.rglob("*") if path.is_file())[1::7]:
+        file.unlink()
+    refused = cli(*case.train(run, "--steps", STEPS + 2, data=data))
+    assert refused.status == 2 and re.search("cannot resume .*the (train|val) data", refused.err), refused.err
 
 
 def test_inspect_counts_the_samples(case, tmp_path):

@@ -2,7 +2,7 @@
 
 Never make one anew to get a test to pass. For a new recipe, or a new format, add one:
 
-    python tests/test_stored_runs.py RECIPE
+    PYTHONPATH=tests python tests/test_stored_runs.py RECIPE
 """
 
 import json

@@ -89,7 +89,7 @@ def _shuffled(labels: Indices, row: Row, slots: int) -> Indices:
         present = row.rng("labels").permutation(present)
     return np.concatenate([present, labels[labels < 0]])
 
-# %% ../../nbs/encoder/16_feeds.ipynb #dfb11ab5
+# %% ../../nbs/encoder/16_feeds.ipynb #63a7dbf2
 class PatchFeed(Feed):
     """One split of all data sets."""
 
@@ -134,6 +134,9 @@ class PatchFeed(Feed):
         tokens = tinted(self._video(found, mode, row), self.config) if mode else self._image(found, row)
         labels = _shuffled(found.splits[self.split].labels[row.index], row, self.config.label_slots)
         return {**tokens._asdict(), "labels": labels}
+
+    def name_of(self, part: str, index: int) -> str:
+        return self.sets[part.partition("/")[0]].splits[self.split].where(index)
 
     def blank(self, row: Row) -> Sample:
         (name, _, mode), config, size = row.part.partition("/"), self.config, self.config.patch_size

@@ -51,7 +51,7 @@ def _sampler(catalogue: Catalogue, rows: Indices, config: GraspConfig, training:
     kept = np.diff(np.searchsorted(rows, np.cumsum([0, *sizes])))
     return BlockShuffled(tuple(kept.tolist()), config.batch_size, config.seed)
 
-# %% ../../nbs/grasp/17_training.ipynb #8c0432fa
+# %% ../../nbs/grasp/17_training.ipynb #3bcd822b
 class GraspFeed(Feed):
     """Some rows of a catalogue as photos, sentences and target maps."""
 
@@ -91,6 +91,9 @@ class GraspFeed(Feed):
             scene = augmented(scene, self.canvas, self.moves, rng)
         inputs = as_inputs(Scene(self.moves.tinted(scene.image, row.rng("tint")), (), scene.depth))
         return self._sample(scene, inputs, [as_targets(target, self.canvas) for target in scene.targets])
+
+    def name_of(self, part: str, index: int) -> str:
+        return self.catalogue.entry(int(self.rows[index])).id
 
     def blank(self, row: Row) -> Sample:
         depth = Image.new("F", self.canvas) if self.config.depth else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'CleanFeed', 'NoisedFeed', 'Denoising']
 
-# %% ../../nbs/groupdiff/06a_wrappers.ipynb #962fc328
+# %% ../../nbs/groupdiff/06a_wrappers.ipynb #6d06568f
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,8 +24,9 @@ from .config import GroupDiffConfig
 from .model import draw_slots
 from .sampling import Process
 from .sources import Clean, Source
+from ..media.file_lists import FileList
 
-# %% ../../nbs/groupdiff/06a_wrappers.ipynb #6d7310e8
+# %% ../../nbs/groupdiff/06a_wrappers.ipynb #16916915
 @dataclass
 class CleanFeed(Feed):
     """The clean samples of one split."""
@@ -42,6 +43,10 @@ class CleanFeed(Feed):
         rng = row.rng("image")
         flip = rng.random() < 0.5 and self.config.flip and row.training
         return self.with_draws(self.source.draw(row.index, rng, flip), row, rng)
+
+    def name_of(self, part: str, index: int) -> str:
+        files = getattr(self.source, "files", None)
+        return files.name(index) if isinstance(files, FileList) else super().name_of(part, index)
 
     def blank(self, row: Row) -> Sample:
         return self.with_draws(np.zeros(self.source.shape, np.float32), row, row.rng("image"))

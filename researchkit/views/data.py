@@ -181,7 +181,7 @@ def open_data(config: ViewsConfig, world: World, dataset: Any = None) -> Data:
         data.skipped, data.ignored = data.skipped + other.skipped, data.ignored + other.ignored
     return replace(data, splits={name: split.limited(config.limit) for name, split in data.splits.items()})
 
-# %% ../../nbs/views/10_data.ipynb #39b6af9e
+# %% ../../nbs/views/10_data.ipynb #4cfe8d63
 class ClipFeed(Feed):
     """Clips as `frames` [T, H, W, 3], and `keeps_state` [T] with 1 where a frame may use its state."""
 
@@ -211,6 +211,9 @@ class ClipFeed(Feed):
             frames = frames[..., row.rng("colours").permutation(3)]
         keeps = row.rng("state").random(config.num_frames) >= config.state_dropout
         return {"frames": frames, "keeps_state": np.float32(keeps & row.training)}
+
+    def name_of(self, part: str, index: int) -> str:
+        return self.scenes.name(index)
 
     def blank(self, row: Row) -> Sample:
         count = self.config.num_frames

@@ -1,5 +1,6 @@
 """Disks that fill up, processes that die or fall silent, and work that takes long."""
 
+import gc
 import os
 import resource
 import shutil
@@ -14,7 +15,7 @@ import pytest
 from demanding_recipe import Demanding
 from fastai.callback.core import Callback
 from jobs import job, on_ranks
-from support import PATIENCE, assert_identical, column, command, losses
+from support import PATIENCE, assert_identical, column, command, losses, wait_until
 
 import researchkit as rk
 from researchkit.engine import checkpoints
@@ -176,9 +177,7 @@ def test_torchrun_names_a_killed_rank_and_its_signal(tmp_path):
     whole = command(settings, script=sys.modules[Demanding.__module__].__file__, processes=2)
     with subprocess.Popen(whole, stderr=subprocess.PIPE, text=True) as torchrun:
         try:
-            deadline = time.monotonic() + PATIENCE
-            while not losses(tmp_path) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_until(lambda: losses(tmp_path))
             (victim,) = [p for p in psutil.Process(torchrun.pid).children() if p.environ().get("RANK") == "1"]
             victim.kill()
             report = torchrun.communicate(timeout=60)[1]
@@ -226,3 +225,23 @@ def test_changed_code_is_pointed_out_and_the_first_is_kept(tmp_path, monkeypatch
             steps == 3
         )
     assert (run / "code" / "my_callback.py").read_text() == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes, settings", [(1, {"workers": 1}), (2, {"parallel": "fsdp"})])
+def test_memory_is_flat_over_5000_steps(tmp_path, processes, settings):
+    def measure(cb):
+        if cb.learn.step in (1000, 5000):
+            gc.collect()
+            me = psutil.Process()
+            print(sum(one.memory_info().rss for one in [me, *me.children()]), len(gc.get_objects()), me.num_fds())
+
+    def train():
+        every = {"eval_every": 250, "save_every": 100, "log_every": 10, "ema_decay": 0.9, "clip_norm": 1.0}
+        rk.learner(SineFit, out=tmp_path, steps=5000, cbs=Callback(after_step=measure), **every, **settings).run()
+
+    for outcome in on_ranks(processes, train):
+        early, late = ([int(number) for number in line.split()] for line in outcome.out.splitlines())
+        grown, objects, files = (after - before for before, after in zip(early, late, strict=True))
+        print(f"from step 1,000 to 5,000: {grown / 1e6:+.2f} MB, {objects:+} objects, {files:+} open files")
+        assert grown < 4e6 and objects < 1000 and files <= 2  # under 1 kB a step, and not an object each

@@ -1,20 +1,24 @@
 """FSDP makes the same run as one process, and checkpoints move freely between the two and DDP."""
 
 import math
+import os
+import random
+import signal
 
 import pytest
 import torch
 from demanding_recipe import Demanding
-from fastai.callback import core
-from fastai.callback.core import Callback
-from jobs import on_ranks
+from fastai.callback.core import Callback, CancelBatchException
+from jobs import job, on_ranks
+from kills import Killer
 from safetensors.torch import load_file
-from support import assert_agree, column, losses
+from support import assert_agree, assert_identical, column, losses
 from torch import nn
 
 import researchkit as rk
 from researchkit.engine.checkpoints import Checkpoint
 from researchkit.engine.optimizers import Treatment
+from researchkit.engine.recipe import find_recipe
 from researchkit.engine.synthetic import Curve, SineFit
 
 
@@ -66,7 +70,7 @@ def at_step(step, event, act):
 
 
 def cancel(learn):
-    raise core.CancelBatchException  # by name, as fastai makes it in a way that does not survive pickling
+    raise CancelBatchException
 
 
 def poison(learn):
@@ -126,15 +130,18 @@ def everything(run, step):
     return Checkpoint(run / "checkpoints" / f"step_{step:08d}").whole
 
 
+def assert_same_state(run, other, step, atol=1e-4):
+    for prefix in ("weights/", "optimizer/", "ema/"):
+        ours, theirs = (everything(one, step)(prefix) for one in (run, other))
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=10 * atol)
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_three_sharded_processes_agree_with_one(runs, name):
     sharded, alone = runs / f"{name}_3", runs / f"{name}_1"
     for key in ("val/loss", "samples_seen", "skipped_updates", *(("loss", "grad_norm") * (name != "faults"))):
         assert_agree(sharded, alone, key)
-    for prefix in ("weights/", "optimizer/", "ema/"):
-        torch.testing.assert_close(
-            everything(sharded, 12)(prefix), everything(alone, 12)(prefix), atol=1e-4, rtol=1e-3
-        )
+    assert_same_state(sharded, alone, 12)
     torch.testing.assert_close(
         *(load_file(run / "model/model.safetensors") for run in (sharded, alone)), atol=1e-4, rtol=0
     )
@@ -176,16 +183,12 @@ def test_one_run_goes_from_one_process_to_two_to_three_to_one_and_between_ddp_an
         assert_agree(runs / "moving", runs / "unmoved", key)
     for key in ("samples_seen", "skipped"):
         assert column(runs / "moving", key) == column(runs / "unmoved", key)
-    for prefix in ("weights/", "optimizer/", "ema/"):
-        moved, unmoved = (everything(runs / run, 20)(prefix) for run in ("moving", "unmoved"))
-        torch.testing.assert_close(moved, unmoved, atol=1e-4, rtol=1e-3)
+    assert_same_state(runs / "moving", runs / "unmoved", 20)
 
 
 def test_a_sharded_run_resumes_bit_for_bit_after_an_experiment(runs):
     assert losses(runs / "resumed_3") == losses(runs / "plain_3")
-    for prefix in ("weights/", "optimizer/", "ema/"):
-        resumed, whole = (everything(runs / run, 12)(prefix) for run in ("resumed_3", "plain_3"))
-        torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+    assert_same_state(runs / "resumed_3", runs / "plain_3", 12, atol=0)
 
 
 def test_fp16_skips_the_same_steps_on_every_shard(runs):
@@ -194,3 +197,60 @@ def test_fp16_skips_the_same_steps_on_every_shard(runs):
     moments = everything(runs / "fp16_3", 12)("optimizer/")
     assert moments["table/step"] == moments["model.1.bias/step"] == sum(norm is not None for norm in norms)
     assert all(tensor.isfinite().all() for tensor in moments.values())
+
+
+@pytest.mark.slow
+def test_compiled_wrapped_and_plain_models_load_each_others_checkpoints(runs, tmp_path):
+    def train(*legs):
+        for steps, compiled, parallel in legs:
+            settings = {"compile": compiled, "compile_backend": "aot_eager", "parallel": parallel}
+            rk.learner(Experts, out=tmp_path, steps=steps, **settings).run()
+
+    train((2, False, "ddp"))
+    on_ranks(2, lambda: train((4, True, "ddp"), (6, True, "fsdp"), (7, False, "ddp"), (8, False, "fsdp")))
+    train((10, True, "ddp"), (12, False, "ddp"))
+    assert_agree(tmp_path, runs / "experts_1")
+    assert_same_state(tmp_path, runs / "experts_1", 12)
+
+
+@pytest.mark.slow
+def test_sigkills_of_either_rank_during_background_saves_change_nothing(tmp_path):
+    run, rng = tmp_path / "run", random.Random(0)
+    settings = {"parallel": "fsdp", "steps": 40, "schedule_steps": 40, "save_every": 2}
+    plan = [(1, "save"), (0, "save"), (0, "prune"), (1, "step"), (0, "step"), (1, "save")]
+    for number, (rank, kind) in enumerate(plan):
+        killer = Killer(kind, 3 + 4 * number, rng.random())
+
+        def train(rank=rank, killer=killer):
+            rk.learner(Deep, out=run, cbs=[killer] * (os.environ["RANK"] == str(rank)), **settings).run()
+
+        with job(train, 2) as started:
+            statuses = [outcome.status for outcome in started.finish(within=60)]
+        assert statuses[rank] == -signal.SIGKILL and statuses[1 - rank] != 0
+    on_ranks(2, lambda: [rk.learner(Deep, out=out, **settings).run() for out in (run, tmp_path / "unbroken")])
+    assert_identical(run, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe, changes",
+    [
+        ("groupdiff", {"preset": "mar-tiny"}),
+        ("groupdiff", {"depth": 3, "freeze": ["*blocks.0.*"]}),
+        ("grasp", {"image_encoder": "clip", "encoder_norm": "frozen", "freeze_text": True}),  # which is cached
+    ],
+)
+def test_other_networks_and_frozen_parts_agree_and_fork(tmp_path, recipe, changes):
+    example = find_recipe(recipe).example(tmp_path / "data")
+    settings = example.settings | changes | {"data": example.data, "log_every": 1, "device": "cpu"}
+
+    def train(name):
+        rk.learner(recipe, out=tmp_path / name, steps=8, parallel="fsdp", **settings).run()
+        rk.learner(recipe, out=tmp_path / f"{name}_fork", fork_from=tmp_path / name, steps=10, seed=1).run()
+
+    train("alone")
+    on_ranks(2, lambda: train("sharded"))
+    for key in ("loss", "val/loss"):
+        assert_agree(tmp_path / "sharded", tmp_path / "alone", key)
+        assert_agree(tmp_path / "sharded_fork", tmp_path / "alone_fork", key)
+    assert list(tmp_path.glob("sharded_fork/checkpoints/*/weights.shard_0001.*"))

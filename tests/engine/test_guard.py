@@ -108,7 +108,7 @@ def test_the_command_in_the_message_replays_the_step(tmp_path):
     data = find_recipe("groupdiff").example(tmp_path / "data").data
     wild = ("--lr", 1e30, "--max-nonfinite", 1, "--eval-every", 0)
     stopped = train_small_groupdiff(data, tmp_path / "run", *wild, steps=20)
-    assert stopped.status == 2
+    assert stopped.status == 2 and ".png, " in stopped.err
     (command,) = [line.split()[1:] for line in stopped.err.splitlines() if " replay --config" in line]
     facts = cli(*command, "--json").json()
     assert facts["faults"] and facts["weights_of_step"] == facts["step"] + 1

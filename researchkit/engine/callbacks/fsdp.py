@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shard_optimizer', 'FullySharded', 'WholeWeights']
 
-# %% ../../../nbs/engine/callbacks/01a_fsdp.ipynb #10b866f9
+# %% ../../../nbs/engine/callbacks/01a_fsdp.ipynb #f209b6a3
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,7 +16,7 @@ from ...core.errors import UserError
 from .base import EngineCallback
 from .distributed import Distributed
 from ..muon import Muon
-from ..sharding import Sharded
+from ..sharding import Sharded, used_outside_blocks
 from ..wrapper import Shard
 
 # %% ../../../nbs/engine/callbacks/01a_fsdp.ipynb #80b9bd81
@@ -37,16 +37,24 @@ def shard_optimizer(optimizer: optim.Optimizer, shards: dict[Tensor, Shard]) -> 
             if isinstance(value, Tensor) and value.shape[:1] == (rows,):
                 optimizer.state[parameter][key] = value[offset : offset + len(parameter)].clone()
 
-# %% ../../../nbs/engine/callbacks/01a_fsdp.ipynb #60e9fb2a
+# %% ../../../nbs/engine/callbacks/01a_fsdp.ipynb #2a7be0ca
 class FullySharded(Distributed):
     """Shard the wrapper and its optimiser, for the learner's whole life."""
 
     order = -60
 
     def after_create(self) -> None:
-        wrapper = self.learn.wrapper
-        self.weights = Sharded(wrapper, self.learn.world)
+        wrapper, world = self.learn.wrapper, self.learn.world
+        strays = used_outside_blocks(wrapper, self._try_a_batch)
+        self.weights = Sharded(wrapper, world, set.union(*world.gather(strays)))
         shard_optimizer(self.learn.optimizer, {p: wrapper.split[name] for name, p in self.weights.held.items()})
+
+    def _try_a_batch(self) -> None:
+        wrapper, batch = self.learn.wrapper, self.learn.dls.train.one_batch()
+        wrapper.eval().begin_step(batch)  # in evaluation mode, which changes no running statistics
+        with self.learn.within("around_forward"):
+            wrapper(batch.micro_batches[0])
+        wrapper.train()
 
     def wrap(self) -> None:
         """The wrapper exchanges its own gradients."""
