@@ -102,7 +102,7 @@ def with_arrows(frame: Pixels, vectors: Any, opacity: float) -> Pixels:
         pen.circle(tip, 1.5, "#ffea00")
     return np.asarray(image)
 
-# %% ../../nbs/encoder/30_widgets.ipynb #2d8df786
+# %% ../../nbs/encoder/30_widgets.ipynb #edc6ad34
 class ClipViews:
     """The views that need no model."""
 
@@ -149,7 +149,7 @@ class ClipViews:
         pictures = {
             f"{opened.name}, frame {number}": frame,
             "motion vectors": with_arrows(frame, vectors, opacity),
-            "residual": over(frame, heat(0.5 + residual / 64, "coolwarm"), opacity),
+            "residual": over(frame, heat(0.5 + residual / 48, "berlin"), opacity),
             "saliency": over(frame, heat(saliency(vectors, residual, known) / 255), opacity),
         }
         words = (
@@ -178,7 +178,7 @@ class ClipViews:
                     290,
                 ),
                 Still(
-                    f"all frames: {budget / kept.size:.1%} of the patches; click one",
+                    f"all frames: {budget / kept.size:.1%} of the patches" + "; click one" * ui.live,
                     tile(np.stack(small), columns, 2),
                     580,
                     lambda x, y: {

@@ -74,7 +74,7 @@ def _plot(ax: Any, curves: Mapping[str, Mapping[str, _Curve]], metric: str, smoo
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, fontsize=8, loc="upper right")
 
-# %% ../../nbs/engine/31_run_views.ipynb #3735a412
+# %% ../../nbs/engine/31_run_views.ipynb #83486378
 class RunViews:
     """The views of some run folders."""
 
@@ -119,7 +119,7 @@ class RunViews:
         everything, rows = ui.switch("all_settings", len(configs) == 1), [["setting", *self.runs]]
         for name in dict.fromkeys(name for config in configs for name in config if name != "out"):
             values = [
-                json.dumps(config.get(name), ensure_ascii=False, default=str).strip('"') for config in configs
+                json.dumps(config.get(name, ""), ensure_ascii=False, default=str).strip('"') for config in configs
             ]
             rows += [[name, *values]] if everything or len(set(values)) > 1 else []
         return [[Table(rows) if len(rows) > 1 else note("The runs have the same settings.")]]

@@ -51,16 +51,15 @@ def looked_at(scene: Scene, frame: Frame, maps: Maps, found: Floats, coding: Cod
     found = np.column_stack([transform(found[:, :5], shrink), found[:, 5]])
     return Looked(scene.image.resize(size, reducing_gap=2), carried, true, found, scale_of(shrink))
 
-# %% ../../nbs/grasp/22_widgets.ipynb #2d4852a7
+# %% ../../nbs/grasp/22_widgets.ipynb #2877a840
 def map_panels(looked: Looked, title: str, threshold: float) -> Rows:
     """The photo with the rectangles that reach `threshold`, and the three maps."""
     (_, quality, sin, cos, opening), kept = (
         looked.maps[:, ::2, ::2],
         looked.found[looked.found[:, 5] >= threshold, :5],
     )
-    drawn = draw_grasps(
-        draw_grasps(draw_grasps(looked.photo, looked.true, "#2979ff"), kept[1:], "#ffb300"), kept[:1]
-    )
+    true = looked.true[:: len(looked.true) // 6 + 1]  # hundreds would hide the object
+    drawn = draw_grasps(draw_grasps(draw_grasps(looked.photo, true, "#2979ff"), kept[1:], "#ffb300"), kept[:1])
     grey: Pixels = np.asarray(looked.photo.convert("L"))[::2, ::2, None] // 2
     shown = np.where(quality >= threshold, np.sqrt(quality.clip(0) / max(quality.max(), 1e-6)), 0)
     widest = max(float(opening[quality >= quality.max() / 2].max()), 1)

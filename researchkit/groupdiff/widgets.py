@@ -26,7 +26,7 @@ from ..media.images import center_crop, read_image, to_array, to_uint8
 from ..show.grids import tile
 from ..show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
 
-# %% ../../nbs/groupdiff/17_widgets.ipynb #693e284f
+# %% ../../nbs/groupdiff/17_widgets.ipynb #bdb03e11
 class DataViews:
     """The view that needs no model."""
 
@@ -85,9 +85,9 @@ class DataViews:
                 stills.append(
                     Still(title, self.image(other, 128), 128, partial(lambda n, x, y: {"sample": n}, other))
                 )
-        return [[own], stills, [note("Click a neighbour to go to it.")]]
+        return [[own], stills, [note("Click a neighbour to go to it.")] * ui.live]
 
-# %% ../../nbs/groupdiff/17_widgets.ipynb #fb5eaf08
+# %% ../../nbs/groupdiff/17_widgets.ipynb #05defea3
 class ModelViews:
     """The views of a model."""
 
@@ -151,7 +151,7 @@ class ModelViews:
 
         for member, pixels in enumerate(self.model.decoder.picture(clean)):
             shown = over(pixels, np.full((1, 1, 3), (0, 229, 255), np.uint8), marked[member])
-            images.append(Still("the patch" if member == image else "", shown, 170, partial(pick, member)))
+            images.append(Still(f"image {member}", shown, 170, partial(pick, member)))
             heats.append(
                 Still(
                     f"{maps[member].sum():.0%} of its attention",
@@ -160,7 +160,7 @@ class ModelViews:
                     partial(pick, member),
                 )
             )
-        return [images, heats, [note("Click a patch. Attention is averaged over heads and blocks.")]]
+        return [images, heats, [note("Click a patch. " * ui.live + "Attention is averaged over heads and blocks.")]]
 
 
 def group_views(config: GroupDiffConfig, model: Generator | None) -> dict[str, View]:

@@ -121,13 +121,13 @@ class Tape:
                 self.prompts + [text] * count,
             )
 
-# %% ../../nbs/motion/36_widgets.ipynb #644896c8
+# %% ../../nbs/motion/36_widgets.ipynb #0656a3ba
 class ModelViews(ClipViews):
     """The views of a model."""
 
     def __init__(self, config: MotionConfig, model: MotionModel) -> None:
         super().__init__(config)
-        self.model, self.tape = model, Tape(model.stream(), {})
+        self.model, self.tape, self.streamed_at = model, Tape(model.stream(), {}), 0.0
 
     def _sampling(self, ui: Controls) -> dict[str, Any]:
         guidance = ui.slider("guidance", 0.0, 8.0, self.model.description["guidance"], 0.1)
@@ -174,7 +174,8 @@ class ModelViews(ClipViews):
         script = ui.hidden("script", [(text, round(fps) + self.tape.stream.latency)])
         prompts = [prompt for prompt, count in script for _ in range(count)]
         if running and ui.live:
-            prompts += [text] * round(fps / 2)
+            elapsed, self.streamed_at = time.monotonic() - self.streamed_at, time.monotonic()
+            prompts += [text] * max(round(fps * min(elapsed, 1)), 1)
             ui.kept, ui.watched = {"script": runs_of(prompts)}, time.monotonic
         if self.tape.sampling != sampling or prompts[: len(self.tape.prompts)] != self.tape.prompts:
             self.tape = Tape(self.model.stream(**sampling), sampling)

@@ -22,7 +22,7 @@ from ..core.files import atomic_file
 from .panels import Control, Controls, Rows, Still
 from .stage import Stage, sent
 
-# %% ../../nbs/show/06_window.ipynb #b9d3edd0
+# %% ../../nbs/show/06_window.ipynb #c56fa52c
 def _stored(upload: Any) -> str:
     data, suffix = bytes(upload["content"]), "".join(filter(str.isalnum, Path(upload["name"]).suffix))[:8]
     with atomic_file(
@@ -60,7 +60,7 @@ def build_control(name: str, control: Control, value: Any, changed: Callable[[An
     else:
         holder = ui.Checkbox(**common, indent=False, layout={"width": "auto"})
     holder.observe(lambda change: changed(change.new), "value")
-    holder.add_class(f"rk-{name}")
+    holder.add_class(f"rk-control-{name}")
     if kind != "player":
         return holder, holder
     ui.jslink(
@@ -150,7 +150,7 @@ class _Painter:
         self.built = old | self.built if keep else self.built  # a view that failed has not asked for them all
         self.bar.children = [shown for _, shown, _ in self.built.values()]
 
-# %% ../../nbs/show/06_window.ipynb #30c1fe69
+# %% ../../nbs/show/06_window.ipynb #601b9e46
 class Window(_Painter):
     """An explorer's widget."""
 
@@ -163,7 +163,9 @@ class Window(_Painter):
             ui.Button(description="Save", icon="download"),
             ui.Button(description="Show Python", icon="code"),
         )
-        self.box = ui.VBox([self.tabs, self.bar, self.stage, ui.HBox([self.path.add_class("rk-path"), save, code])])
+        self.box = ui.VBox(
+            [self.tabs, self.bar, self.stage, ui.HBox([self.path.add_class("rk-control-path"), save, code])]
+        )
         self.box.add_class("rk-explorer")
         self.stage.angles = list(explorer.state.get("angles", self.stage.angles))
         self.tabs.observe(lambda change: self.change("view", change.new), "value")

@@ -43,7 +43,7 @@ def camera_space(title: str, poses: NDArray[np.float64], marked: bool = False) -
         title, points.reshape(1, -1, 3), [Line(range(0, 5 * count, 5), "#8a93a3", 0.004), *lines], size=340
     )
 
-# %% ../../nbs/views/21_widgets.ipynb #ee6a8efe
+# %% ../../nbs/views/21_widgets.ipynb #8fce53ad
 class SceneViews:
     """The views that need no model."""
 
@@ -71,7 +71,9 @@ class SceneViews:
             Still(f"{self.catalogue.scenes.name(row)}, frame {shown[place]} of {len(scene)}", pictures[place], 340)
         ]
         if marked := bool(np.isfinite(poses[place]).all()):
-            panels.append(camera_space("true cameras; drag to turn", np.stack([*known, poses[place]]), marked))
+            panels.append(
+                camera_space("true cameras" + "; drag to turn" * ui.live, np.stack([*known, poses[place]]), marked)
+            )
         return [panels]
 
     def mask(self, ui: Controls) -> Rows:
@@ -90,7 +92,7 @@ class SceneViews:
         words = "A row may look at its coloured columns. Blue rows are inputs, and orange rows are targets."
         return [[Still(f"{inputs} inputs, then {targets} targets", picture, 340)], [note(words)]]
 
-# %% ../../nbs/views/21_widgets.ipynb #47ee3cfd
+# %% ../../nbs/views/21_widgets.ipynb #4a454a8e
 def _matrices(cameras: Cameras) -> NDArray[np.float64]:
     return cameras.matrices().double().cpu().numpy()
 
@@ -109,7 +111,7 @@ class ModelViews(SceneViews):
         """The estimated cameras, and the true ones."""
         found = self.reconstruction(ui.number("scene", len(self.catalogue)))
         spaces, true = (
-            [camera_space("estimated; drag to turn", _matrices(found.cameras))],
+            [camera_space("estimated" + "; drag to turn" * ui.live, _matrices(found.cameras))],
             true_poses(found.scene)[found.indices],
         )
         spaces += [camera_space("true", true)] if np.isfinite(true).all() else []

@@ -127,14 +127,14 @@ class Driver:
         moving or self.settled()
 
     def slide(self, name, key="End"):
-        return self.changes(lambda: self.root.locator(f".rk-{name} .noUi-handle").press(key))
+        return self.changes(lambda: self.root.locator(f".rk-control-{name} .noUi-handle").press(key))
 
     def enter(self, name, value):
-        self.root.locator(f".rk-{name} input").fill(str(value))
-        self.root.locator(f".rk-{name} input").press("Enter")
+        self.root.locator(f".rk-control-{name} input").fill(str(value))
+        self.root.locator(f".rk-control-{name} input").press("Enter")
 
     def choose(self, name, option):
-        return self.changes(lambda: self.root.locator(f".rk-{name} select").select_option(label=option))
+        return self.changes(lambda: self.root.locator(f".rk-control-{name} select").select_option(label=option))
 
     def drag(self):
         box = self.root.locator("canvas").first.bounding_box()
@@ -198,7 +198,7 @@ def test_groups(explore, example_run, tmp_path):
     assert groups.slide("step") == [0]
     groups.tab("attention")
     assert {0, 2} <= set(groups.changes(lambda: groups.root.locator("img").nth(2).click(position={"x": 5, "y": 5})))
-    expect(groups.root.locator(".rk-image input")).to_have_value("2")
+    expect(groups.root.locator(".rk-control-image input")).to_have_value("2")
     groups.shoot("attention")
     groups.tab("neighbours")
     assert 0 not in groups.choose("related_by", "pixels")
@@ -244,13 +244,13 @@ def test_motions(explore, example_run, tmp_path):
     assert motions.changes(lambda: motions.enter("prompt", "someone is running"))
     assert len(read_bvh(motions.save(tmp_path / "a.bvh")).values) == 80
     motions.tab("stream")
-    motions.root.locator(".rk-streaming input").check()
+    motions.root.locator(".rk-control-streaming input").check()
     motions.enter("prompt", "a person does squats")
     expect(motions.root.locator(".rk-runs span").last).to_have_text("a person does squats")
     motions.enter("prompt", "someone is walking")
     expect(motions.root.locator(".rk-runs span").last).to_have_text("someone is walking")
     motions.shoot("stream")
-    motions.root.locator(".rk-streaming input").uncheck()
+    motions.root.locator(".rk-control-streaming input").uncheck()
     motions.tab("compare", moving=True)
     expect(motions.root.locator("canvas")).to_have_count(2)
     motions.tab("noise band")
