@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 
 test: check-export lint notebooks pytest
 
-test-all: test quarto
+test-all: test docs
 	OMP_NUM_THREADS=1 pytest -n 2 -m "slow and not gpu" -rP
 	@before=$$(cat README.md) && nbdev_readme && test "$$before" = "$$(cat README.md)" || \
 	{ echo "README.md was stale and has been made anew"; exit 1; }

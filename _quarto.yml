@@ -5,10 +5,12 @@ project:
 format:
   html:
     theme: cosmo
+    css: styles.css
     toc: true
   commonmark: default
 
 website:
+  page-navigation: true
   navbar:
     search: true
   sidebar:
