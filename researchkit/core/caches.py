@@ -125,13 +125,12 @@ def _mark(log: Path, chunk: int, failures: Mapping[int, str]) -> None:
         file.write(f"\n{chunk}\t{json.dumps({int(row): why for row, why in failures.items()})}\tdone")
     sync(log)
 
-# %% ../../nbs/core/05_caches.ipynb #0b213cc1
+# %% ../../nbs/core/05_caches.ipynb #62b1eb5d
 _VERSION = 1
-_BUILDING = threading.RLock()  # file locks keep processes apart, but not threads
 
 
-class ArrayCache:
-    """Arrays with a row for each sample, in a folder named after what they depend on."""
+class _Folder:
+    """Where a cache is, and how much of it is there."""
 
     def __init__(
         self,
@@ -158,29 +157,42 @@ class ArrayCache:
         with self._explained():
             return not self._damaged() and not self._missing()
 
-    def build(
-        self,
-        compute: Callable[[range], Chunk],
-        rank: int = 0,
-        processes: int = 1,
-        progress: str | None = None,  # a label, under which rank 0 shows progress
-    ) -> None:
-        """Compute the chunks that nobody else does, and return once all are there."""
-        if self.is_complete():
-            return  # without writing, so that a finished cache may be read-only
-        with _BUILDING:
-            with self._writing():
-                missing = self._missing()
-            with reporting(progress if rank == 0 else None, self.rows, self._rows_done(missing)) as report:
-                while missing:
-                    # From the far end of the others' shares, to stay out of their way.
-                    order = sorted(missing, key=lambda c: (0, c) if c % processes == rank else (1, -c))
-                    if not any(self._try_chunk(chunk, compute) for chunk in order):
-                        time.sleep(0.2)
-                    with self._explained():
-                        missing = self._missing()
-                    report(self._rows_done(missing))
+    def _span(self, chunk: int) -> range:
+        return range(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, self.rows))
 
+    def _missing(self) -> set[int]:
+        return set(range(-(-self.rows // self.chunk_rows))) - _marks(self._log).keys()
+
+    def _rows_done(self, missing: set[int]) -> int:
+        return self.rows - sum(len(self._span(chunk)) for chunk in missing)
+
+    def _damaged(self) -> Path | None:
+        """A file that rebuilding would mend. What may be somebody else's cache is refused instead."""
+        try:
+            record = read_record(self._record, "cache", _VERSION)
+        except NewerFormat:
+            raise
+        except UserError:
+            return self._record
+        if differing := [name for name, value in self._described.items() if record.get(name) != value]:
+            raise UserError(
+                f"{self._record} describes another cache (its {differing[0]!r} differs); "
+                f"delete {self.path} and run prepare again"
+            )
+        return next((file.path for file in self._files.values() if not file.is_whole()), None)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot use the cache {self.path}: {error.strerror}; "
+                "make room or allow writing there, or choose another --cache-dir"
+            ) from error
+
+# %% ../../nbs/core/05_caches.ipynb #9c74dce5
+class _Readable(_Folder):
     def check(self) -> None:
         """Raise a `UserError` unless the cache can be read."""
         with self._explained():
@@ -217,39 +229,35 @@ class ArrayCache:
         file = self._files[name]
         return _Mapped(file.path, file.dtype, "r", _HEADER, file.shape)
 
-    def _span(self, chunk: int) -> range:
-        return range(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, self.rows))
+# %% ../../nbs/core/05_caches.ipynb #0640df02
+_BUILDING = threading.RLock()  # file locks keep processes apart, but not threads
 
-    def _missing(self) -> set[int]:
-        return set(range(-(-self.rows // self.chunk_rows))) - _marks(self._log).keys()
 
-    def _rows_done(self, missing: set[int]) -> int:
-        return self.rows - sum(len(self._span(chunk)) for chunk in missing)
+class ArrayCache(_Readable):
+    """Arrays with a row for each sample, in a folder named after what they depend on."""
 
-    def _damaged(self) -> Path | None:
-        """A file that rebuilding would mend. What may be somebody else's cache is refused instead."""
-        try:
-            record = read_record(self._record, "cache", _VERSION)
-        except NewerFormat:
-            raise
-        except UserError:
-            return self._record
-        if differing := [name for name, value in self._described.items() if record.get(name) != value]:
-            raise UserError(
-                f"{self._record} describes another cache (its {differing[0]!r} differs); "
-                f"delete {self.path} and run prepare again"
-            )
-        return next((file.path for file in self._files.values() if not file.is_whole()), None)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"cannot use the cache {self.path}: {error.strerror}; "
-                "make room or allow writing there, or choose another --cache-dir"
-            ) from error
+    def build(
+        self,
+        compute: Callable[[range], Chunk],
+        rank: int = 0,
+        processes: int = 1,
+        progress: str | None = None,  # a label, under which rank 0 shows progress
+    ) -> None:
+        """Compute the chunks that nobody else does, and return once all are there."""
+        if self.is_complete():
+            return  # without writing, so that a finished cache may be read-only
+        with _BUILDING:
+            with self._writing():
+                missing = self._missing()
+            with reporting(progress if rank == 0 else None, self.rows, self._rows_done(missing)) as report:
+                while missing:
+                    # From the far end of the others' shares, to stay out of their way.
+                    order = sorted(missing, key=lambda c: (0, c) if c % processes == rank else (1, -c))
+                    if not any(self._try_chunk(chunk, compute) for chunk in order):
+                        time.sleep(0.2)
+                    with self._explained():
+                        missing = self._missing()
+                    report(self._rows_done(missing))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -87,7 +87,7 @@ class DataViews:
                 )
         return [[own], stills, [note("Click a neighbour to go to it.")] * ui.live]
 
-# %% ../../nbs/groupdiff/17_widgets.ipynb #05defea3
+# %% ../../nbs/groupdiff/17_widgets.ipynb #e9b7f2a3
 class ModelViews:
     """The views of a model."""
 
@@ -162,7 +162,7 @@ class ModelViews:
             )
         return [images, heats, [note("Click a patch. " * ui.live + "Attention is averaged over heads and blocks.")]]
 
-
+# %% ../../nbs/groupdiff/17_widgets.ipynb #dcd4d3be
 def group_views(config: GroupDiffConfig, model: Generator | None) -> dict[str, View]:
     """The views that this data and this model allow."""
     views: dict[str, View] = {}

@@ -5,18 +5,16 @@
 # %% auto #0
 __all__ = ['ENCODERS', 'FeatureEncoder', 'open_encoder']
 
-# %% ../../nbs/layers/01b_image_features.ipynb #f4de3309
+# %% ../../nbs/layers/01b_image_features.ipynb #ee40b469
 import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError, unknown_name
-from .pretrained import Source, find_model, fingerprint_of
+from .pretrained import Source, find_model, fingerprint_of, quiet_transformers
 
 # %% ../../nbs/layers/01b_image_features.ipynb #80f81540
 ENCODERS = {
@@ -69,22 +67,6 @@ _IMAGE_MODELS = {
     "siglip": "SiglipVisionModel",
     "siglip_vision_model": "SiglipVisionModel",
 }
-
-# %% ../../nbs/layers/01b_image_features.ipynb #5380cb59
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 # %% ../../nbs/layers/01b_image_features.ipynb #9077c8ca
 class _TransformersEncoder(FeatureEncoder):
@@ -153,7 +135,7 @@ class _TimmEncoder(FeatureEncoder):
         features: Tensor = self.model(self.crop((self.resize(pixels) / 255 - mean) / std))
         return features
 
-# %% ../../nbs/layers/01b_image_features.ipynb #1705e48c
+# %% ../../nbs/layers/01b_image_features.ipynb #5316abc1
 def open_encoder(
     name: str,  # one of `ENCODERS`, "timm/NAME", a hub name or a folder
     image_size: int | None = None,  # resize whole squares to this, if the model can take it
@@ -173,5 +155,5 @@ def open_encoder(
         if config.get("model_type") not in _IMAGE_MODELS:
             kind = config.get("model_type", "unknown")
             raise UserError(f"{name} is a model of type {kind!r}; give a DINOv2, CLIP, SigLIP or timm model")
-        with _quiet_transformers():
+        with quiet_transformers():
             return _TransformersEncoder(name, source, config, image_size)

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['TextFeatures', 'FeatureCache', 'TextEncoder']
 
-# %% ../../nbs/layers/03_text.ipynb #a0bf459f
+# %% ../../nbs/layers/03_text.ipynb #c35d172d
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError
-from ..core.progress import is_watched
 from .frozen import Frozen
-from .pretrained import find_model
+from .pretrained import find_model, quiet_transformers
 
 # %% ../../nbs/layers/03_text.ipynb #7585160e
 class TextFeatures(NamedTuple):
@@ -32,28 +30,13 @@ class TextFeatures(NamedTuple):
         """One vector for each sentence, [B, width]."""
         return (self.tokens * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
 
-# %% ../../nbs/layers/03_text.ipynb #f35aaf34
-@contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    """Without transformers' report on the weights that we leave out on purpose. Missing ones are still an error."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not is_watched():
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-# %% ../../nbs/layers/03_text.ipynb #99383bc8
+# %% ../../nbs/layers/03_text.ipynb #c722c882
 def _load(name: str) -> tuple[Any, Any]:
     """The tokenizer and the encoder of a hub model or a folder."""
     import transformers
 
     source = find_model("text encoder", name)
-    with source.loading(), _quietly(transformers.logging):
+    with source.loading(), quiet_transformers():
         config = transformers.AutoConfig.from_pretrained(source.location, local_files_only=source.offline)
         tower = getattr(config, "text_config", None) or config
         encoders = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
