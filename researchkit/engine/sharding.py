@@ -54,11 +54,14 @@ class _Switch:
                 table[key] = hook
                 table.move_to_end(key, last=False)
 
-# %% ../../nbs/engine/09a_sharding.ipynb #9f8e27f0
+# %% ../../nbs/engine/09a_sharding.ipynb #d0dd83d8
 class _Strays(TorchFunctionMode):
     def __init__(self, blocks: list[nn.Module]) -> None:
         super().__init__()
-        self.homes = {id(parameter): block for block in blocks for parameter in block.parameters()}
+        self.homes: dict[int, set[nn.Module]] = {}  # a tied weight has several
+        for block in blocks:
+            for parameter in block.parameters():
+                self.homes.setdefault(id(parameter), set()).add(block)
         self.running: list[nn.Module] = []
         self.found: set[int] = set()
 
@@ -66,7 +69,7 @@ class _Strays(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):  # asking for a dtype is no use
             given = {id(leaf) for leaf in tree_leaves((args, kwargs))} & self.homes.keys()
-            self.found |= {key for key in given if self.homes[key] not in self.running}
+            self.found |= {key for key in given if self.homes[key].isdisjoint(self.running)}
         return result
 
 

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['start_from', 'matches', 'freeze', 'Beginning', 'assemble']
 
-# %% ../../nbs/engine/12b_starting.ipynb #4c014770
+# %% ../../nbs/engine/12b_starting.ipynb #58f5734a
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +81,7 @@ def freeze(wrapper: nn.Module, patterns: Sequence[str]) -> list[str]:
             layer.register_forward_pre_hook(_keep_statistics)
     return report
 
-# %% ../../nbs/engine/12b_starting.ipynb #2a9ce8b5
+# %% ../../nbs/engine/12b_starting.ipynb #d78f593d
 class Beginning(NamedTuple):
     """A wrapper before training."""
 
@@ -103,6 +105,10 @@ def assemble(recipe: Recipe[Any], restored: bool = False) -> Beginning:
         start = open_model(config.init_from)
         notes = [f"starting from the {start.weights} weights of {config.init_from}"]
         notes += start_from(recipe, wrapper, start.description, start.tensors)
+        for name, companion in recipe.companions.items():
+            place = str(reduce(getitem, companion.keys, description))
+            if place == str(config.init_from.absolute() / name):
+                notes.append(f"the run reads its {name} from {place}; keep that folder until you have exported")
         lineage = [*start.lineage, {"how": "fine-tuned", "source": config.init_from.name}]
     lineage += [{"how": "pretrained", "source": name, "licence": terms} for name, terms in recipe.borrowed.items()]
     return Beginning(wrapper, notes + freeze(wrapper, config.freeze), lineage)

@@ -28,7 +28,8 @@ def predict(model, out, *arguments):
 def test_rows_come_in_the_order_of_the_arguments(trained, example, tmp_path):
     files = [*sorted(example.data.glob("val/*/*"), reverse=True), example.data / "val/up/000.png"]
     rows, model = predict(trained, tmp_path, *files, "--batch-size", 4), rk.load(trained)
-    assert rows.dtype == np.float32 and len(np.unique(rows.round(5), axis=0)) == len(files) - 1
+    alike = np.abs(rows[:, None] - rows).max(-1) < 1e-5
+    assert rows.dtype == np.float32 and alike.tolist() == [[one == other for other in files] for one in files]
     np.testing.assert_allclose(rows, np.concatenate([model.predict(file) for file in files]), atol=1e-5)
 
 

@@ -368,7 +368,9 @@ def test_a_plain_dit_becomes_a_grouped_one_on_other_classes(digits, autoencoder,
 
     refused(run(*tuning, "--out", tmp_path / "other", "--width", 48), "plain", "width is 32, not 48")
     refused(run(*tuning, "--out", tmp_path / "other", "--heads", 4), "plain", "heads is 2, not 4")
-    shutil.rmtree(tmp_path / "plain")
+    assert f"reads its autoencoder from {tmp_path / 'plain' / 'autoencoder'}; keep that folder" in outcome.err
+    for file in ("config.json", "model.safetensors"):
+        (tmp_path / "plain" / file).unlink()
     assert run(*tuning, "--steps", 2, "--json").json()["step"] == 2
 
 
