@@ -68,12 +68,13 @@ pytest: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 pytest -n 2 --dist loadscope -m "not slow and not gpu"
 
 $(VENV)/bin/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
+# Most of what is installed is never imported, and compiling all of it takes minutes.
 $(VENV)/.installed: settings.ini setup.py | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q -e .
+	$(VENV)/bin/python -m pip install -q --no-compile -e .
 	touch $@
 
 $(VENV)/.installed-dev: settings.ini setup.py | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q -e ".[dev]"
+	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed

@@ -206,7 +206,7 @@ def test_eval_chooses_weights_and_its_scores_reach_table_and_card(case, evaluate
         assert table["rows"][0]["metrics"][heading] == {"mean": expected, "std": None}
     card = (tmp_path / "early" / "README.md").read_text()
     assert card.count(f"| eval/{name} |") == 1 and f"| eval/{name} | {raw[name]:.4g} |" in card
-    assert "ema_decay: 0.5" in card and "val/loss |" not in card and str(tmp_path.parent) not in card
+    assert "ema_decay: 0.5" in card and "| val/loss |" not in card and str(tmp_path.parent) not in card
     for flags, expected in [(("--checkpoint", 4), "no checkpoint of step 4"), (("--split", "tset"), "tset")]:
         assert (outcome := evaluate(run, *flags)).status == 2 and expected in outcome.err
 

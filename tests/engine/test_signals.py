@@ -128,8 +128,10 @@ def test_sigterm_to_torchrun(tmp_path):
 def test_a_notebooks_stop_button(tmp_path):
     manager, kernel = start_new_kernel(startup_timeout=PATIENCE)
     try:
+        # Waiting for this reply also discards the late answers to a slow start's greetings.
+        kernel.execute_interactive("import researchkit as rk", timeout=PATIENCE)
         kernel.execute(
-            "import researchkit as rk\nfrom researchkit.engine.synthetic import SineFit\n"
+            "from researchkit.engine.synthetic import SineFit\n"
             f"learn = rk.learner(SineFit, out={str(tmp_path)!r}, endless=True, workers=1, **{NO_SAVES})\n"
             "learn.run()"
         )
