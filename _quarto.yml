@@ -7,7 +7,6 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-  commonmark: default
 
 website:
   page-navigation: true

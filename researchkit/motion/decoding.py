@@ -36,7 +36,7 @@ def _humanml3d(features: Array, place: Place | None, rest: Array) -> tuple[Array
     return turned(turns[:-1, None], local) + ground[:-1, None], Place(ground[-1], turns[-1])
 
 # %% ../../nbs/motion/06_decoding.ipynb #9e75b7fe
-def mei_poses(features: Array, place: Place | None = None, rest: Array = T_POSE) -> tuple[Poses, Place]:
+def mei_poses(features: Array, place: Place | None = None, rest: Array | None = None) -> tuple[Poses, Place]:
     """The rotations in mei138 or soma271 features, and the place after them."""
     if features.shape[1] == 271:
         features = features[:, np.r_[0:12, 15:141]]
@@ -46,7 +46,8 @@ def mei_poses(features: Array, place: Place | None = None, rest: Array = T_POSE)
     ground = start.ground + np.cumsum(turned(turns, _on_ground(steps[:, 1:])), axis=0)
     rotations = from_6d(np.delete(features, np.r_[0:3, 9:12], axis=1).reshape(-1, 22, 6).astype(float))
     rotations[:, 0] = turns @ rotations[:, 0]
-    return Poses(rest, ground + turned(turns, features[:, 9:12]), rotations), Place(ground[-1], turns[-1])
+    root = ground + turned(turns, features[:, 9:12])
+    return Poses(T_POSE if rest is None else rest, root, rotations), Place(ground[-1], turns[-1])
 
 # %% ../../nbs/motion/06_decoding.ipynb #d12635c6
 def _mei(features: Array, place: Place | None, rest: Array) -> tuple[Array, Place]:
@@ -86,12 +87,12 @@ def layout_with(channels: int) -> str | None:
 class Decoder:
     """Turns features into joints, in runs of any length."""
 
-    def __init__(self, layout: str = "humanml3d263", smoothing: float = 0.0, rest: Array = T_POSE) -> None:
+    def __init__(self, layout: str = "humanml3d263", smoothing: float = 0.0, rest: Array | None = None) -> None:
         if layout not in LAYOUTS:
             raise unknown_name("representation", layout, LAYOUTS)
         if not 0 <= smoothing < 1:
             raise UserError(f"smoothing cannot be {smoothing}; choose from 0 up to, but not including, 1")
-        self.layout, self.smoothing, self.rest = LAYOUTS[layout], smoothing, rest
+        self.layout, self.smoothing, self.rest = LAYOUTS[layout], smoothing, T_POSE if rest is None else rest
         self.place: Place | None = None
         self.shown: Array | None = None
 
@@ -108,7 +109,7 @@ class Decoder:
         return joints.astype(np.float32)
 
 # %% ../../nbs/motion/06_decoding.ipynb #5b936250
-def decode(features: Array, smoothing: float = 0.0, rest: Array = T_POSE) -> Array:
+def decode(features: Array, smoothing: float = 0.0, rest: Array | None = None) -> Array:
     """The joints of a whole clip, whose layout is told by its channels."""
     if (layout := layout_with(features.shape[-1])) is None:
         known = ", ".join(str(layout.channels) for layout in LAYOUTS.values())

@@ -61,7 +61,7 @@ def read_rest(path: Path) -> Array:
 _RATES = ("mocap_framerate", "mocap_frame_rate", "fps")
 
 
-def read_smpl(path: Path, rest: Array = T_POSE) -> tuple[Poses, float]:
+def read_smpl(path: Path, rest: Array | None = None) -> tuple[Poses, float]:
     """The poses, in the file's own axes, and their frame rate."""
     found = read_numbers(path, "poses", "root_orient", "pose_body", "trans", "rest_joints", *_RATES)
     pieces = ["poses"] if "poses" in found or "pose_body" not in found else ["root_orient", "pose_body"]
@@ -69,7 +69,8 @@ def read_smpl(path: Path, rest: Array = T_POSE) -> tuple[Poses, float]:
     if missing := [name for name in (*pieces, "trans", rate) if name not in found]:
         raise Unreadable(path, f"it is not an AMASS-style motion: it lacks {', '.join(missing)}")
     try:
-        trans, rest = found["trans"].reshape(-1, 3), found.get("rest_joints", rest).reshape(22, 3)
+        trans = found["trans"].reshape(-1, 3)
+        rest = found.get("rest_joints", T_POSE if rest is None else rest).reshape(22, 3)
         angles = np.hstack([found[name].reshape(len(found[name]), -1) for name in pieces])[:, :66]
         rotations, fps = from_rotvec(angles.reshape(len(trans), 22, 3)), float(found[rate].item())
     except (ValueError, TypeError) as error:

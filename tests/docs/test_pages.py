@@ -61,3 +61,5 @@ def test_the_site_has_every_page_and_no_broken_link(unavailable):
         unavailable("there is no site; run make docs")
     assert len(list(site.rglob("*.html"))) >= len(NOTEBOOKS) and (site / "search.json").exists()
     assert broken_links(site) == []
+    # show_doc prints its failures into the page, as for an array that is a default argument.
+    assert [path.name for path in site.rglob("*.html") if "most recent call last" in path.read_text()] == []

@@ -168,13 +168,11 @@ def test_clips(explore, example_run, tmp_path):
     clips = explore(str(example_run("encoder")[0]))
     assert clips.slide("frame", "ArrowRight") == [0, 1, 2, 3]
     assert clips.slide("overlay", "Home") == [1, 2, 3]
-    clips.changes(
-        lambda: (
-            clips.root.locator(".widget-play button").first.click(click_count=1)
-            or clips.page.wait_for_timeout(400)
-            or clips.root.locator(".widget-play button").first.click()
-        )
-    )
+    still, play = clips.pictures(), clips.root.locator(".widget-play button").first
+    play.click()
+    eventually(lambda: clips.pictures() != still)
+    play.click()
+    clips.settled()
     clips.shoot("codec")
     clips.tab("patches")
     assert 1 in clips.slide("tokens") and "100.0% of the patches" in clips.root.inner_text()
