@@ -7,6 +7,10 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    html-math-method: mathml  # formulas need no network
+    grid:
+      body-width: 1000px
+      margin-width: 200px
 
 website:
   page-navigation: true
