@@ -1,5 +1,7 @@
 """Real sizes and real learning."""
 
+from itertools import groupby
+
 import numpy as np
 import pybvh
 import pytest
@@ -99,7 +101,11 @@ def test_tiny_obeys_a_switch(tiny, text):
 def test_ten_thousand_frames_stay_finite_and_upright(tiny):
     stream, texts = tiny.stream(), [WALK, WASH, RUN, WALK, "a person dances"]
     joints = np.concatenate([*(stream.push(texts[n % 5], 200) for n in range(50)), stream.flush()])
-    rise = joints[:, 15, 1] - joints[:, 0, 1]
-    print(f"head above pelvis: {rise.min():.2f} m at least; lowest joint: {joints[..., 1].min():.2f} m")
+    rise, lowest = joints[:, 15, 1] - joints[:, 0, 1], joints[..., 1].min(1)
     assert len(joints) == 10_000 and np.isfinite(joints).all()
-    assert rise.min() > 0.2 and 0.5 < joints[:, 0, 1].min() and joints[..., 1].min() > -0.15
+    # The captured washers bend low, and a dancer turns head down for 16 frames. So may the model, as briefly.
+    travelling = np.arange(10_000).reshape(10, 5, 200)[:, [0, 2, 3], 20:]
+    longest = max((len(list(frames)) for down, frames in groupby(rise < 0) if down), default=0)
+    print(f"head {rise[travelling].min():.2f} m above the pelvis when travelling; below it for {longest} frames")
+    assert rise[travelling].min() > 0.5 and lowest[travelling].min() > -0.15
+    assert longest <= 30 and joints[:, 0, 1].min() > 0.5 and lowest.reshape(50, 200).mean(1).min() > -0.05

@@ -123,7 +123,9 @@ def test_two_processes_score_as_one(run, gaits):
         spawn("motion", "eval", run, "--data", gaits, *flags, "--json", processes=2).json(),
         evaluate(run, gaits, *flags),
     )
-    assert two.pop("skipped") == one.pop("skipped") and two == pytest.approx(one, rel=1e-5)
+    assert two == {
+        name: pytest.approx(value, rel=1e-5) if isinstance(value, float) else value for name, value in one.items()
+    }
 
 
 def test_training_writes_clips_of_each_data_set_and_scores(train, gaits, evaluator, tmp_path):
