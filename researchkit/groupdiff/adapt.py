@@ -132,7 +132,7 @@ def _settings(state: Mapping[str, Tensor]) -> dict[str, object]:
 
 # %% ../../nbs/groupdiff/12a_adapt.ipynb #c4484920
 def adapt_weights(
-    stored: Mapping[str, Tensor],  # the state of a `GroupDiT` or `MAR`; left unchanged
+    stored: Mapping[str, Tensor],  # the state of a GroupDiT or MAR; left unchanged
     network: nn.Module,  # only its shapes are read, so it may be on the meta device
     stored_classes: Sequence[str],
     classes: Sequence[str],

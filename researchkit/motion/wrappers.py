@@ -31,7 +31,7 @@ class Denoising(Wrapper):
         self,
         model: MotionModel,
         config: MotionConfig,
-        kinematics: Tensor | None = None,  # the mean of `gram_sum` for a `kinematic_loss`, or else W itself
+        kinematics: Tensor | None = None,  # the mean of gram_sum for a `kinematic_loss`, or else W itself
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,  # from prediction and target to [B, N]
     ) -> None:
         super().__init__(model)

@@ -20,7 +20,7 @@ from .cameras import Cameras
 
 # %% ../../nbs/views/11_wrappers.ipynb #efdf2670
 def repaint(
-    network: Any,  # a `ViewNetwork`, or anything with its `estimate` and `forward`
+    network: Any,  # a ViewNetwork, or anything with its `estimate` and `forward`
     frames: Tensor,  # [clips, T, H, W, 3]
     inputs: int | None = None,  # how many are inputs; None is the `next` mode
     keeps_state: Tensor | None = None,  # [clips, T] of 0 and 1; None drops all

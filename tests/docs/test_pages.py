@@ -63,3 +63,5 @@ def test_the_site_has_every_page_and_no_broken_link(unavailable):
     assert broken_links(site) == []
     # show_doc prints its failures into the page, as for an array that is a default argument.
     assert [path.name for path in site.rglob("*.html") if "most recent call last" in path.read_text()] == []
+    # nbdev links a known name in backticks even inside a link or a signature, where the Markdown then shows.
+    assert [path.name for path in site.rglob("*.html") if "](https://researchkit" in path.read_text()] == []
