@@ -65,7 +65,7 @@ def group_attention(
 # %% ../../nbs/groupdiff/11_attention.ipynb #5af07d53
 def attention_picture(
     images: NDArray[np.uint8],  # [G, H, W, 1 or 3]
-    maps: ArrayLike | Tensor,  # [G, side, side], from `group_attention`
+    maps: ArrayLike | Tensor,  # [G, side, side], from group_attention
     image: int,
     patch: tuple[int, int],
 ) -> NDArray[np.uint8]:

@@ -100,7 +100,7 @@ def _tensors_under(content: Mapping[str, Any], section: str) -> dict[str, "Tenso
 
 # %% ../../nbs/media/04_weights.ipynb #df832df2
 def choose_weights(
-    content: Mapping[str, Any],  # from `read_weights`
+    content: Mapping[str, Any],  # from read_weights
     weights: str | None,  # "ema" or "raw"; by default the first of them that is there
     path: str | Path,  # for messages
 ) -> tuple[dict[str, "Tensor"], str | None]:
