@@ -28,15 +28,15 @@ def _cell(summary: Mapping[str, float | None] | None, between: str) -> str:
         return "" if summary is None else "n/a"
     return f"{summary['mean']:.4g}" + ("" if summary["std"] is None else f"{between}{summary['std']:.2g}")
 
-
+# %% ../../nbs/engine/22_tables.ipynb #7e0e691d
 def _settings(table: Table) -> list[str]:
     return list(table.rows[0].settings) if table.rows else []
 
-
+# %% ../../nbs/engine/22_tables.ipynb #23c99fa8
 def _labels(row: Group) -> list[str]:
     return [*map(in_words, row.settings.values()), ", ".join(run.name for run in row.runs)]
 
-
+# %% ../../nbs/engine/22_tables.ipynb #2286dbf6
 def _footnotes(table: Table) -> list[str]:
     headings: dict[str, list[str]] = {}
     for heading, (_, protocol) in table.columns.items():

@@ -175,6 +175,16 @@ def _open_shard(path: Path, cache_dir: Path | None) -> tuple[_Shard | None, str]
     shard = _Shard(path, found["keys"], found["ends"], found["members"], found["kinds"].tolist())
     return shard if len(shard.members) else None, str(found["problem"])
 
+# %% ../../nbs/media/05_shards.ipynb #5e62ed69
+def _open_shards(paths: Sequence[Path], cache_dir: Path | None) -> list[tuple[_Shard | None, str]]:
+    found, turn = {}, os.getpid() * 7919
+    with reporting("indexing shards" if len(paths) > 64 else None, len(paths)) as report:
+        for done in range(len(paths)):
+            number = (turn + done) % len(paths)
+            found[number] = _open_shard(Path(paths[number]), cache_dir)
+            report(done + 1)
+    return [found[number] for number in range(len(paths))]
+
 # %% ../../nbs/media/05_shards.ipynb #87d99a6a
 @dataclass(frozen=True, eq=False, repr=False)
 class ShardIndex:
@@ -188,15 +198,10 @@ class ShardIndex:
     @classmethod
     def open(cls, paths: Sequence[Path], cache_dir: Path | None = None) -> "ShardIndex":
         """Index `paths`, or load their indices from the cache."""
-        found, turn = {}, os.getpid() * 7919  # processes start at different shards, and so share the work
-        with reporting("indexing shards" if len(paths) > 64 else None, len(paths)) as report:
-            for done in range(len(paths)):
-                number = (turn + done) % len(paths)
-                found[number] = _open_shard(Path(paths[number]), cache_dir)
-                report(done + 1)
-        shards = [shard for n in range(len(paths)) if (shard := found[n][0])]
+        found = _open_shards(paths, cache_dir)
+        shards = [shard for shard, _ in found if shard]
         sizes = tuple(len(shard.ends) - 1 for shard in shards)
-        skipped = [(str(path), found[n][1]) for n, path in enumerate(paths) if found[n][1]]
+        skipped = [(str(path), problem) for path, (_, problem) in zip(paths, found, strict=True) if problem]
         return cls(shards, np.cumsum([0, *sizes]), sizes, skipped)
 
     def __len__(self) -> int:

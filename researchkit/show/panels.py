@@ -29,7 +29,7 @@ class Still:
     size: int = 260  # of its longer side on the screen
     click: Callable[[float, float], Mapping[str, Any]] | None = None  # from x and y, 0 to 1, to new values
 
-
+# %% ../../nbs/show/03_panels.ipynb #5c451db5
 @dataclass(frozen=True)
 class Chart:
     """Anything that matplotlib draws."""
@@ -38,14 +38,14 @@ class Chart:
     draw: Callable[[Any], object]  # takes the axes
     size: int = 560  # its width on the screen
 
-
+# %% ../../nbs/show/03_panels.ipynb #38a01da4
 @dataclass(frozen=True)
 class Table:
     """Rows of text; the first is a header if there are several."""
 
     rows: Sequence[Sequence[str]]
 
-
+# %% ../../nbs/show/03_panels.ipynb #0f267805
 def note(text: str) -> Table:
     """A sentence under or above the pictures."""
     return Table([[text]])
