@@ -98,14 +98,24 @@ def test_tiny_obeys_a_switch(tiny, text):
     assert SPEEDS[WALK][0] <= before <= SPEEDS[WALK][1] and SPEEDS[text][0] <= after <= SPEEDS[text][1]
 
 
-def test_ten_thousand_frames_stay_finite_and_upright(tiny):
+@pytest.fixture(scope="module")
+def long_stream(tiny):
     stream, texts = tiny.stream(), [WALK, WASH, RUN, WALK, "a person dances"]
-    joints = np.concatenate([*(stream.push(texts[n % 5], 200) for n in range(50)), stream.flush()])
-    rise, lowest = joints[:, 15, 1] - joints[:, 0, 1], joints[..., 1].min(1)
-    assert len(joints) == 10_000 and np.isfinite(joints).all()
-    # The captured washers bend low, and a dancer turns head down for 16 frames. So may the model, as briefly.
+    return np.concatenate([*(stream.push(texts[n % 5], 200) for n in range(50)), stream.flush()])
+
+
+@pytest.mark.xfail(reason="a captured dancer turns head down, and `tiny` learns it", raises=AssertionError)
+def test_every_one_of_ten_thousand_frames_is_upright(long_stream):
+    rise, lowest = long_stream[:, 15, 1] - long_stream[:, 0, 1], long_stream[..., 1].min()
+    assert rise.min() > 0.2 and long_stream[:, 0, 1].min() > 0.5 and lowest > -0.15
+
+
+def test_ten_thousand_frames_stay_finite_and_do_not_drift(long_stream):
+    rise, lowest = long_stream[:, 15, 1] - long_stream[:, 0, 1], long_stream[..., 1].min(1)
+    assert len(long_stream) == 10_000 and np.isfinite(long_stream).all()
+    # The captured washers bend low, and a dancer turns head down for 16 frames.
     travelling = np.arange(10_000).reshape(10, 5, 200)[:, [0, 2, 3], 20:]
     longest = max((len(list(frames)) for down, frames in groupby(rise < 0) if down), default=0)
     print(f"head {rise[travelling].min():.2f} m above the pelvis when travelling; below it for {longest} frames")
     assert rise[travelling].min() > 0.5 and lowest[travelling].min() > -0.15
-    assert longest <= 30 and joints[:, 0, 1].min() > 0.5 and lowest.reshape(50, 200).mean(1).min() > -0.05
+    assert longest <= 30 and long_stream[:, 0, 1].min() > 0.5 and lowest.reshape(50, 200).mean(1).min() > -0.05
