@@ -37,11 +37,14 @@ from support import (
     spawn,
     succeed,
 )
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from tqdm.auto import tqdm
 
 import researchkit as rk
 from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import Example, find_recipe
+from researchkit.engine.wrapper import shares_of
 
 STEPS = 20
 RUN = {"preset": "tiny", "steps": STEPS, "log_every": 1, "eval_every": 8, "save_every": 3, "device": "cpu"}
@@ -490,6 +493,45 @@ def test_a_compiled_run_agrees_and_resumes_uncompiled(case, tmp_path, device):
     case.learner(tmp_path, **settings).run()
     assert_near(tmp_path, case.reference, 1e-3)
     assert final_tensors(tmp_path).keys() == final_tensors(case.reference).keys()
+
+
+@devices
+def test_measuring_a_run_does_not_change_it(case, tmp_path, device):
+    settings = {"device": device, "precision": "fp32", "tf32": False}
+    case.learner(tmp_path, profile=True, peak_tflops=1, **settings).run()
+    assert_identical(tmp_path, case.reference) if device == "cpu" else assert_near(tmp_path, case.reference, 1e-2)
+    assert list(column(tmp_path, "mfu")) == list(range(1, STEPS + 1)) and not column(case.reference, "mfu")
+    assert "backward" in (tmp_path / "profile" / "summary.txt").read_text()
+
+
+def with_input_gradient(layer):
+    """The count gives first layers a gradient for their input too."""
+    return lambda x, weight, *rest: layer(
+        x.clone().requires_grad_() if weight.requires_grad and not x.requires_grad else x, weight, *rest
+    )
+
+
+def test_the_counted_operations_are_those_of_a_real_step(case, monkeypatch):
+    learn = case.learner(None, peak_tflops=1)
+    batch = learn.dls.train.one_batch(0)
+    for name in ("linear", "conv2d"):
+        monkeypatch.setattr(torch.nn.functional, name, with_input_gradient(getattr(torch.nn.functional, name)))
+    learn.wrapper.begin_step(batch)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for micro_batch in batch.micro_batches:
+            shares_of(learn.wrapper(micro_batch), batch.counts)[0].backward()
+    counted = learn.utilisation.flops_per_sample * batch.counts["samples"]
+    assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_processes_are_measured_together(case, tmp_path, parallel):
+    succeed(spawn(*case.train(tmp_path, "--profile", "--peak-tflops", 1, "--parallel", parallel), processes=2))
+    assert_agree(tmp_path, case.reference)
+    per_sample = column(tmp_path, "mfu")[1] * 2e12 / column(tmp_path, "samples_per_second")[1]
+    assert per_sample == pytest.approx(case.learner(None, peak_tflops=1).utilisation.flops_per_sample, rel=0.1)
+    assert (tmp_path / "profile" / "trace_rank1.json").exists()
 
 
 class ForbidWaiting(Callback):

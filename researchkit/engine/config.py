@@ -125,6 +125,8 @@ class TrainConfig(_How):
     compile_backend: Free[str] = "inductor"  # torch.compile's backend
 
     log_every: Free[Count] = 50  # steps between lines of metrics; 0 disables
+    peak_tflops: Free[Amount] = 0.0  # one device's peak, for logging utilisation; 0 looks the GPU up
+    profile: Free[bool] = False  # trace a few steps into RUN/profile, and say where their time goes
     eval_every: Free[Count] = 1000  # steps between validations, and at the end; 0 disables
     save_every: Free[Count] = 1000  # steps between checkpoints; 0 leaves only the final one
     keep_last: Free[Positive] = 2  # newest checkpoints to keep; at least 2

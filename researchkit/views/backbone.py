@@ -101,7 +101,7 @@ class Backbone(nn.Module):
         """The grid of each scale, for pictures of that size."""
         if height % (stride := math.prod(self.patches)) or width % stride:
             raise UserError(f"this model takes sides that are multiples of {stride}, not {width} × {height}")
-        return _grids(height, width, self.patches, device, device.type == "cuda")
+        return _grids(height, width, self.patches, device, device.type == "cuda" and torch.is_grad_enabled())
 
     def run(self, layer: nn.Module, *arguments: Any) -> Tensor:
         """Apply a layer, and forget its activations if memory is to be saved."""

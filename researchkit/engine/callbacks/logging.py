@@ -69,6 +69,8 @@ class Logging(RunCallback):
             "samples_per_second": (self.samples_seen - self.marked_samples) / seconds,
             "data_wait": (learn.waited - self.marked_wait) / seconds,
         }
+        if "utilisation" in vars(learn):
+            record |= learn.utilisation.at(record["samples_per_second"])
         self._mark()
         learn.notify("after_record", record)
 

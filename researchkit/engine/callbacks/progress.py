@@ -20,6 +20,7 @@ from ..logs import log
 def describe_speed(record: dict[str, Any]) -> str:
     """A training record in a few words."""
     speed = f"{record['samples_per_second']:.1f} samples/s, {record['data_wait']:.0%} waiting for data"
+    speed += f", {record['mfu']:.1%} utilisation" if "mfu" in record else ""
     return f"loss {record['loss']:.4g}, lr {record['lr']:.3g}, {speed}"
 
 # %% ../../../nbs/engine/callbacks/11_progress.ipynb #f7dc0ad9

@@ -18,11 +18,13 @@ from .guard import Guard
 from .interrupts import Interrupts
 from .logging import Logging
 from .precision import Precision
+from .profiling import ProfiledStepEnd, Profiling
 from .progress import Progress
 from .rate import Rate
 from .recorder import Recorder
 from .skipped import Skipped
 from .trackers import TensorBoard, Wandb
+from .utilisation import Utilisation
 from .validation import Validation
 from ..config import TrainConfig
 from ..world import World
@@ -31,13 +33,15 @@ from ..world import World
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
     always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
-    always += [Guard, Interrupts, Checkpointing]
+    always += [Utilisation, Guard, Interrupts, Checkpointing]
     sharded = world.size > 1 and config.parallel == "fsdp"
     optional = {
         EMA: config.ema_decay > 0,
         Distributed: world.size > 1 and not sharded,
         FullySharded: sharded,
         WholeWeights: sharded,
+        Profiling: config.profile,
+        ProfiledStepEnd: config.profile,
         Progress: world.is_main,
         Files: world.is_main,
         TensorBoard: world.is_main and config.tensorboard,
