@@ -240,7 +240,12 @@ def test_memory_is_flat_over_5000_steps(tmp_path, processes, settings):
         every = {"eval_every": 250, "save_every": 100, "log_every": 10, "ema_decay": 0.9, "clip_norm": 1.0}
         rk.learner(SineFit, out=tmp_path, steps=5000, cbs=Callback(after_step=measure), **every, **settings).run()
 
-    for outcome in on_ranks(processes, train):
+    with job(train, processes) as started:
+        for step in range(1000, 5000, 1000):  # on busy cores, the whole run outlasts the patience for one wait
+            started.wait_until(lambda step=step: time.sleep(1) or max(losses(tmp_path), default=0) >= step)
+        outcomes = started.finish()
+    for outcome in outcomes:
+        assert outcome.status == 0, outcome.err
         early, late = ([int(number) for number in line.split()] for line in outcome.out.splitlines())
         grown, objects, files = (after - before for before, after in zip(early, late, strict=True))
         print(f"from step 1,000 to 5,000: {grown / 1e6:+.2f} MB, {objects:+} objects, {files:+} open files")
