@@ -19,6 +19,8 @@ test-gpu: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	python benchmarks/engine_overhead.py
+	python benchmarks/peer_networks.py
+	python benchmarks/fixed_costs.py
 	python benchmarks/epoch_plan.py
 	python benchmarks/encoder_head.py
 	python benchmarks/encoder_batch_bytes.py
