@@ -9,6 +9,7 @@ __all__ = ['MicroBatch', 'STOP_SIGNALS', 'Batch', 'Steps', 'Parcel', 'StepLoader
 import os
 import signal
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -149,6 +150,16 @@ def _leave_signals_to_the_trainer(_: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=wait_for_trainer, daemon=True).start()
 
+# %% ../../nbs/engine/04_loader.ipynb #1b023d25
+def _items_of(loader: DataLoader[Any]) -> Iterator[Any]:
+    items = iter(loader)  # held here, as torch watches only the workers of a living iterator
+    try:
+        yield from items
+    except (ConnectionError, EOFError):
+        if loader.num_workers:
+            time.sleep(5)
+        raise
+
 # %% ../../nbs/engine/04_loader.ipynb #e33f8668
 class StepLoader:
     """A feed's loader, in the shape that fastai expects."""
@@ -189,7 +200,7 @@ class StepLoader:
             pin_memory=self.config.pin_memory and self.device.type == "cuda",
             generator=torch.Generator(),  # or starting the loader would advance the global one
         )
-        for item in loader:
+        for item in _items_of(loader):
             yield item.opened(self.device) if travels else item
 
     def one_batch(self, step: int = 0) -> Batch:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import resource
 import shutil
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing import reduction
 
 import psutil
 import pytest
@@ -158,7 +160,24 @@ def test_a_dead_loader_worker_ends_every_rank(tmp_path):
         started.wait_for_step(tmp_path, 1)
         psutil.Process(started.ranks[1].pid).children()[0].kill()  # the training loader's is the oldest
         assert all(outcome.status == 1 for outcome in started.finish(within=60))
-    assert "DataLoader worker" in (log := (tmp_path / "log_rank1.txt").read_text()) and "Killed" in log
+    # Torch has the second wording for a worker that it finds dead before the signal is handled.
+    cause = r"ERROR stopped: DataLoader worker .*(Killed|exited unexpectedly)"
+    assert re.search(cause, (tmp_path / "log_rank1.txt").read_text())
+
+
+def test_a_worker_killed_while_it_hands_over_a_batch_is_logged_as_killed(tmp_path):
+    def die(connection, *_):
+        connection.close()
+        time.sleep(0.2)  # the kernel, too, closes a process's files before it tells the parent
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def train():
+        reduction.send_handle = die
+        rk.learner(Demanding, out=tmp_path, workers=1).run()
+
+    with job(train) as started:
+        assert started.finish(within=60)[0].status == 1
+    assert "ERROR stopped: DataLoader worker" in (log := (tmp_path / "log.txt").read_text()) and "Killed" in log
 
 
 def test_a_dead_rank_ends_the_others_even_while_they_wait_for_long_work(tmp_path):
