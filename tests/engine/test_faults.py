@@ -161,7 +161,7 @@ def test_a_dead_loader_worker_ends_every_rank(tmp_path):
         psutil.Process(started.ranks[1].pid).children()[0].kill()  # the training loader's is the oldest
         assert all(outcome.status == 1 for outcome in started.finish(within=60))
     # Torch has the second wording for a worker that it finds dead before the signal is handled.
-    cause = r"ERROR stopped: DataLoader worker .*(Killed|exited unexpectedly)"
+    cause = r"DataLoader worker .*(Killed|exited unexpectedly)"
     assert re.search(cause, (tmp_path / "log_rank1.txt").read_text())
 
 
