@@ -11,12 +11,17 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from researchkit.cli.main import main
 
 PATIENCE = 240  # seconds; only a hang takes this long
+
+# A device test also runs on the CPU where it can, so that it cannot rot where there is no GPU.
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
 
 
 class Outcome(NamedTuple):

@@ -30,6 +30,7 @@ from support import (
     cli,
     column,
     contents,
+    devices,
     final_tensors,
     losses,
     running_until,
@@ -460,11 +461,6 @@ def test_a_missing_model(case, tmp_path):
     assert outcome.status == 2 and "nothing does not exist" in outcome.err
 
 
-# Each device test also runs on the CPU, so that it cannot rot where there is no GPU.
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
-
-
 def assert_near(run, other, tolerance):
     for step, loss in losses(run).items():
         assert math.isclose(loss, losses(other)[step], rel_tol=tolerance), f"step {step}"
@@ -485,14 +481,48 @@ def test_16_bits_follow_float32_and_resume(case, tmp_path, device, precision):
 
 @pytest.mark.slow
 @devices
-def test_a_compiled_run_agrees_and_resumes_uncompiled(case, tmp_path, device):
+@pytest.mark.parametrize("scope", ["whole", "blocks"])
+def test_a_compiled_run_agrees_and_resumes_uncompiled(case, tmp_path, device, scope):
     torch.compiler.reset()
-    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = {
+        "compile": True,
+        "compile_scope": scope,
+        "compile_backend": "aot_eager" if device == "cpu" else "inductor",
+    }
     settings = {"device": device, "precision": "fp32", "tf32": False}
-    case.learner(tmp_path, compile=True, compile_backend=backend, steps=8, **settings).run()
+    case.learner(tmp_path, steps=8, eval_every=8 * (device == "cpu"), **compiled, **settings).run()
     case.learner(tmp_path, **settings).run()
     assert_near(tmp_path, case.reference, 1e-3)
     assert final_tensors(tmp_path).keys() == final_tensors(case.reference).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scope", ["whole", "blocks"])
+def test_the_network_compiles_once_and_without_a_break(case, tmp_path, scope, monkeypatch):
+    graphs, original = [], torch.compile  # the inputs of each graph
+
+    def listing(graph, inputs):
+        graphs.append(inputs)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda work, **how: original(work, **how | {"backend": listing}))
+    torch.compiler.reset()
+    settings = {"compile": True, "compile_scope": scope, "eval_every": 0}
+    case.learner(tmp_path / "first", steps=1, **settings).run()
+    at_first = len(graphs)
+    torch.compiler.reset()
+    graphs.clear()
+    learn = case.learner(tmp_path / "run", **settings).run()
+    assert len(graphs) == at_first > 0
+    if scope == "whole":
+        # Grasp's text tower takes strings, and runs before the graph.
+        network = {
+            id(weight)
+            for name, weight in learn.model.named_parameters()
+            if weight in learn.optimizer.state
+            and not (case.name == "grasp" and re.search(r"backbone\.(?!visual)", name))
+        }
+        assert network and any(network <= set(map(id, inputs)) for inputs in graphs)
 
 
 @devices

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 # %% ../../nbs/encoder/09_optimizer.ipynb #0a57d2a0
-def _update_rows(table: Tensor, gradient: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+def _update_rows(
+    table: Tensor, gradient: Tensor, state: dict[str, Tensor], group: dict[str, Any], skip: Tensor | None
+) -> None:
     if not state:
         state.update(
             step=table.new_zeros(len(table)), exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table)
@@ -30,7 +32,8 @@ def _update_rows(table: Tensor, gradient: Tensor, state: dict[str, Tensor], grou
         spread = (square / (1 - beta2**count)[:, None]).sqrt_().add_(group["eps"]).mul_((1 - beta1**count)[:, None])
         weights.mul_(1 - rate * group["weight_decay"]).addcdiv_(mean, spread, value=-rate)
         for tensor, values in zip(stored, taken, strict=True):
-            tensor.index_copy_(0, rows, values)
+            kept = values if skip is None else torch.where(skip > 0, tensor.index_select(0, rows), values)
+            tensor.index_copy_(0, rows, kept)
 
 # %% ../../nbs/encoder/09_optimizer.ipynb #7c7888df
 class RowAdamW(torch.optim.AdamW):
@@ -38,14 +41,17 @@ class RowAdamW(torch.optim.AdamW):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._step_supports_amp_scaling = False  # so that fp16's scaler skips an overflowed step itself
+        # On a GPU a step is skipped through `found_inf`, so that the host need not wait for the verdict.
+        self._step_supports_amp_scaling = self.defaults["fused"] and self.param_groups[0]["params"][0].is_cuda
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update all parameters that have a gradient."""
+        skip, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         for group in self.param_groups:
             for table in group["params"]:
                 if table.grad is not None and table.grad.is_sparse:
-                    _update_rows(table, table.grad.coalesce(), self.state[table], group)
+                    gradient = table.grad if scale is None else table.grad / scale
+                    _update_rows(table, gradient.coalesce(), self.state[table], group, skip)
                     table.grad = None
         super().step()

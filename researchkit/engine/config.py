@@ -122,6 +122,9 @@ class TrainConfig(_How):
         "default"
     )
     """torch.compile's mode"""
+    compile_scope: Free[Literal["whole", "blocks"]] = (
+        "whole"  # blocks: each repeated block once, which starts sooner
+    )
     compile_backend: Free[str] = "inductor"  # torch.compile's backend
 
     log_every: Free[Count] = 50  # steps between lines of metrics; 0 disables

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 AttentionType = Literal["partial", "full", "causal"]
 
 
-def frame_mask(kind: AttentionType, queries: Tensor, keys: Tensor, band_start: int) -> Tensor:
+def frame_mask(kind: AttentionType, queries: Tensor, keys: Tensor, band_start: int | Tensor) -> Tensor:
     """[Q, K], true where the frame numbered `queries[q]` may see the frame numbered `keys[k]`."""
     sees_all = queries >= band_start if kind == "partial" else torch.full_like(queries, kind == "full").bool()
     return (keys <= queries[:, None]) | sees_all[:, None]

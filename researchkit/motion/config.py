@@ -166,6 +166,8 @@ class SamplingOptions(Settings):
     churn: Amount = 0.0  # above 0, the stochastic sampler; 1 is its standard strength
     smoothing: Share = 0.0  # the share of the previous pose in each pose; 0.5 calms jitter
     cached: bool = True  # keep history's keys and values, instead of recomputing them
+    cuda_graphs: bool = True  # on CUDA, record a cached step's kernels once, and replay them
+    compile: bool = False  # fuse those kernels with torch.compile first, which takes about a minute
     text_encoder: Pretrained = None  # where the model's text encoder is, if it has moved
 
     def sampling(self) -> dict[str, Any]:

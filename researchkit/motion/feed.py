@@ -8,8 +8,10 @@ __all__ = ['Crop', 'draw_crop', 'spliced', 'Balanced', 'MotionFeed']
 # %% ../../nbs/motion/27_feed.ipynb #3f760392
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch.nn import functional as F
 
 from ..core.randomness import keyed_rng
 from ..engine.feeds import Feed, Row, Sample
@@ -18,7 +20,7 @@ from .captions import Reading
 from .config import MotionConfig
 from .data import Split
 from .decoding import LAYOUTS
-from .packing import draw_clocks, pack
+from .packing import Packed, draw_clocks, pack
 from .rotations import Array
 
 # %% ../../nbs/motion/27_feed.ipynb #ad232bc9
@@ -104,6 +106,16 @@ class MotionFeed(Feed):
 
     def blank(self, row: Row) -> Sample:
         return self._sample(Crop(np.zeros((1, self.channels), np.float32), [""]), row)
+
+    def collate(self, samples: list[Sample]) -> dict[str, Any]:
+        """Clips are padded to the longest, or for a compiled network to the longest possible."""
+        batch, config = super().collate(samples), self.config
+        if config.compile:
+            tokens = config.window_length + config.windows * config.band
+            lengths = dict.fromkeys(("features", "noise", "sentence"), config.window_length)
+            for key, length in (lengths | dict.fromkeys(Packed._fields, tokens)).items():
+                batch[key] = F.pad(batch[key], (0, 0) * (batch[key].ndim - 2) + (0, length - batch[key].shape[1]))
+        return batch
 
     def _sample(self, crop: Crop, row: Row) -> Sample:
         config, rng, frames = self.config, row.rng("noise"), len(crop.prompts)

@@ -7,6 +7,7 @@ __all__ = ['INHERITED', 'describe', 'Conditioned', 'SeededStream', 'Stream', 'ti
 
 # %% ../../nbs/motion/21_generator.ipynb #3cc8989e
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..core.errors import UserError
 from ..core.randomness import keyed_rng
 from .config import DataSettings, MotionConfig, SamplingOptions
 from .decoding import Decoder
+from .graphs import FixedGuide, can_be_fixed
 from .model import Denoiser
 from .outputs import Motion
 from .prompts import Text, lay_out, open_encoder
@@ -92,6 +94,12 @@ class Conditioned(nn.Module):
         flow, context = Flow(own["noise_type"], own["prediction"]), own["context"] or own["window_length"]
         return Sampler(clock, flow, own["attention"], own["guidance"], options.null_scale, context, options.churn)
 
+# %% ../../nbs/motion/21_generator.ipynb #09da9e59
+def _normal(model: Conditioned, seeds: Sequence[int], stream: str, number: int, count: int) -> Tensor:
+    shape = (count, len(model.mean) - model.path_channels)
+    drawn = [keyed_rng(seed, stream, number).standard_normal(shape, np.float32) for seed in seeds]
+    return torch.from_numpy(np.stack(drawn)).to(model.mean.device, non_blocking=model.mean.is_cuda)
+
 # %% ../../nbs/motion/21_generator.ipynb #adca5e71
 class SeededStream:
     """A `FeatureStream` that draws its own noise, and takes and gives features as they are in files."""
@@ -100,13 +108,12 @@ class SeededStream:
         self.model, self.seeds, self.paths = model, seeds, model.path_channels
         if options.text_encoder:
             model.use_encoder(options.text_encoder)
-        guide = Guide(model.network, model.encode, model.sampler(options), options.cached)
-        self.frames = FeatureStream(guide, lambda step, count: self._normal("kick", step, count))
-
-    def _normal(self, stream: str, number: int, count: int) -> Tensor:
-        shape = (count, len(self.model.mean) - self.paths)
-        drawn = [keyed_rng(seed, stream, number).standard_normal(shape, np.float32) for seed in self.seeds]
-        return torch.from_numpy(np.stack(drawn)).to(self.model.mean.device)
+        sampler, recorded = model.sampler(options), options.cuda_graphs and model.mean.is_cuda
+        if (recorded or options.compile) and options.cached and can_be_fixed(model.network, sampler):
+            guide: Guide = FixedGuide(model.network, model.encode, sampler, recorded, options.compile)
+        else:
+            guide = Guide(model.network, model.encode, sampler, options.cached)
+        self.frames = FeatureStream(guide, partial(_normal, model, seeds, "kick"))
 
     def _normalised(self, values: Array, channels: int) -> Tensor:
         if np.shape(values) != (len(self.seeds), channels) or not np.isfinite(values).all():
@@ -128,9 +135,8 @@ class SeededStream:
             raise UserError(f"this model {problem}")
         kept = None if given is None else self._normalised(given, len(self.model.mean))[:, self.paths :]
         steps = None if path is None else self._normalised(path, self.paths)
-        return self._raw(
-            self.frames.push(tuple(prompts), self._normal("noise", self.frames.pushed, 1)[:, 0], steps, kept)
-        )
+        noise = _normal(self.model, self.seeds, "noise", self.frames.pushed, 1)[:, 0]
+        return self._raw(self.frames.push(tuple(prompts), noise, steps, kept))
 
     def flush(self) -> Array:
         """End the clips, and return their last frames."""

@@ -47,7 +47,11 @@ class Clock:
 
     def levels(self, step: int, start: int, end: int) -> Tensor:
         """The levels of frames `start` to `end - 1`."""
-        return ((step - self.pace * torch.arange(start, end)) / self.steps).clamp(0, 1)
+        return self.levels_of(step, torch.arange(start, end))
+
+    def levels_of(self, step: int | Tensor, frames: Tensor) -> Tensor:
+        """The levels of the frames with these numbers."""
+        return ((step - self.pace * frames) / self.steps).clamp(0, 1)
 
 # %% ../../nbs/motion/12_schedule.ipynb #de7a4d91
 NoiseType = Literal["linear", "exponential", "exponential_rev", "diffusion"]

@@ -110,7 +110,7 @@ class FeatureStream:
         predicted = self.guide(self.x[:, begin:], self.prompts[begin:], self.step, window)
         band, level = self.x[:, start - self.base :, self.path_channels :], clock.levels(self.step, start, end)
         z = self.kicks(self.step, end - start) if self.kicks and self.sampler.churn else None
-        level = level[:, None].to(band.device)
+        level = level[:, None].to(band.device, non_blocking=band.is_cuda)
         band.copy_(self.sampler.flow.step(band, predicted, level, clock.steps, self.sampler.churn, z))
 
     def _place_given(self) -> None:

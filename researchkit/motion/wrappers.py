@@ -18,6 +18,7 @@ from .config import MotionConfig
 from .generator import MotionModel
 from .losses import kinematic_matrix, quadratic_error
 from .packing import packed_mask
+from .prompts import Text, bucketed
 from .schedule import Flow
 
 # %% ../../nbs/motion/22_wrappers.ipynb #118ef6f6
@@ -50,8 +51,15 @@ class Denoising(Wrapper):
         weights = torch.where(channel < 4, config.root_weight, torch.where(channel < 67, config.pose_weight, 1.0))
         return quadratic_error(residual * weights.sqrt(), matrix)
 
+    @torch.compiler.disable
+    def _text(self, clips: dict[str, Any]) -> Text:
+        # If the compiler saw the lists of sentences, it would compile anew for each of their lengths.
+        text = self.model.text_of(clips["texts"])
+        return bucketed(text) if self.config.compile else text
+
     def predict(self, clips: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The prediction and the target, both [B, N, predicted channels]."""
+        sentences = self._text(clips)  # first, so that all that follows is one graph
         model, frames, levels = self.model, clips["frames"], clips["levels"]
         rows = torch.arange(len(frames), device=frames.device)[:, None]
         features, noise = ((clips["features"] - model.mean) / model.std)[rows, frames], clips["noise"][rows, frames]
@@ -59,7 +67,7 @@ class Denoising(Wrapper):
         x = torch.cat([path, self.flow.noised(clean, noise, levels[..., None])], dim=-1)
         mask, text = (
             packed_mask(frames, clips["group"], clips["sees"]),
-            model.network.read(model.text_of(clips["texts"])),
+            model.network.read(sentences),
         )
         predicted = model.network(x, levels, frames, mask, text, clips["sentence"][rows, frames])
         return predicted.float(), self.flow.target(clean, noise, levels[..., None])

@@ -8,7 +8,6 @@ __all__ = ['Grid', 'WindowLayer', 'MiddleLayer', 'Backbone']
 # %% ../../nbs/views/04_backbone.ipynb #5b167e66
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ..core.errors import UserError
-from .attention import Attend, within_views, within_windows
+from .attention import Attend, remembered, within_views, within_windows
 from .blocks import Attention, FeedForward, Merge, Roles, Split, grid_positions
 
 # %% ../../nbs/views/04_backbone.ipynb #5174d130
@@ -28,8 +27,7 @@ class Grid(NamedTuple):
     attend: Attend
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)
+@remembered
 def _grids(height: int, width: int, patches: tuple[int, ...], device: torch.device, flex: bool) -> tuple[Grid, ...]:
     grids = []
     for level, patch in enumerate(patches):
@@ -96,7 +94,6 @@ class Backbone(nn.Module):
         self.mid_split = Split(width, widths[-1], middle_patch)
         self.splits = nn.ModuleList(map(Split, widths, (3, *widths), patches, [True] + [False] * len(levels)))
 
-    @torch.compiler.disable
     def grids(self, height: int, width: int, device: torch.device) -> tuple[Grid, ...]:
         """The grid of each scale, for pictures of that size."""
         if height % (stride := math.prod(self.patches)) or width % stride:

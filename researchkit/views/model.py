@@ -51,7 +51,6 @@ def _recalling(kept: tuple[Tensor, Tensor], attend: Attend, q: Tensor, k: Tensor
     return attend(q, torch.cat([kept[0], k], 1), torch.cat([kept[1], v], 1))
 
 # %% ../../nbs/views/05_model.ipynb #2bc99b30
-@torch.compiler.disable
 def _patterns(sees: tuple[int, ...], targets: int, depth: int, tokens: Tensor) -> list[Attend]:
     """The pattern of each middle layer. The last has queries for the targets only."""
     flex = tokens.is_cuda and torch.is_grad_enabled()

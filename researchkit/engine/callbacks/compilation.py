@@ -6,6 +6,9 @@
 __all__ = ['Compilation']
 
 # %% ../../../nbs/engine/callbacks/03_compilation.ipynb #4c29a46a
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 
 from ...core.errors import UserError, unknown_name
@@ -28,10 +31,21 @@ class Compilation(EngineCallback):
         if config.compile:
             if config.compile_backend not in (backends := torch.compiler.list_backends(exclude_tags=())):
                 raise unknown_name("compile_backend", config.compile_backend, backends)
-            wrapper.compile(
-                backend=config.compile_backend,
-                mode=None if config.compile_mode == "default" else config.compile_mode,
-            )
+            mode = None if config.compile_mode == "default" else config.compile_mode
+            if config.compile_scope == "whole":
+                wrapper.compile(backend=config.compile_backend, mode=mode)
+            for block in wrapper.blocks() if config.compile_scope == "blocks" else ():
+                block.compile(backend=config.compile_backend, mode=mode, dynamic=False)
+
+    def around_validation(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if self._by_blocks() else nullcontext()
+
+    def around_forward(self) -> AbstractContextManager[Any]:
+        # Torch counts the programs of all blocks of one class together, and by default gives up after 8.
+        return torch._dynamo.config.patch(recompile_limit=64) if self._by_blocks() else nullcontext()
+
+    def _by_blocks(self) -> bool:
+        return bool(self.learn.config.compile and self.learn.config.compile_scope == "blocks")
 
     def before_batch(self) -> None:
         learn = self.learn
