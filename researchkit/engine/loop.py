@@ -32,7 +32,7 @@ from ..core.errors import UserError
 from ..core.randomness import keyed_seed
 from .config import TrainConfig
 from .loader import Batch, MicroBatch
-from .optimizers import step_unless
+from .optimizers import follow_layouts, step_unless
 from .world import World, add_up
 from .wrapper import Wrapper, shares_of
 
@@ -199,6 +199,7 @@ class _Stream(_Steps):
         world: World,
     ) -> None:
         self.wrapper, self.optimizer, self.config, self.world = wrapper, optimizer, config, world
+        optimizer.register_load_state_dict_post_hook(follow_layouts)
         self.parallel = wrapper  # what a training pass calls; DDP puts itself here
         self.scaler = torch.amp.GradScaler(enabled=False)
         self.step = 0  # finished optimiser steps

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .clip import for_convolutions
 from .encoders import DepthEncoder, Words, build_backbone
 
 # %% ../../nbs/grasp/07_model.ipynb #e7c81b4a
@@ -32,14 +33,17 @@ def _norm(kind: str, channels: int, spatial: bool = True) -> nn.Module:
     return nn.BatchNorm2d(channels) if spatial else _BatchNorm1d(channels)
 
 
+class _Conv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(for_convolutions(x))  # picking rows and joining maps lose the layout
+
+
 def _conv(norm: str, before: int, after: int, size: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(before, after, size, padding=size // 2, bias=False), _norm(norm, after), nn.ReLU()
-    )
+    return nn.Sequential(_Conv2d(before, after, size, padding=size // 2, bias=False), _norm(norm, after), nn.ReLU())
 
 
 def _doubled(x: Tensor) -> Tensor:
-    return F.interpolate(x, scale_factor=2, mode="bilinear")
+    return F.interpolate(for_convolutions(x), scale_factor=2, mode="bilinear")
 
 # %% ../../nbs/grasp/07_model.ipynb #f0854ff1
 class _WithCoordinates(nn.Module):
