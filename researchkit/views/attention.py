@@ -58,7 +58,8 @@ def block_mask(rule: Rule, queries: int, keys: int, device: torch.device) -> Blo
     return make(lambda clip, head, query, key: rule(query, key), None, None, queries, keys, device)
 
 # %% ../../nbs/views/02_attention.ipynb #126f5dfd
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def remembered(make: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
