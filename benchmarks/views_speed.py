@@ -50,7 +50,7 @@ def windows(side, frames):
 @cache
 def views_mask(sees, tokens):
     places = torch.arange(len(sees) * tokens)
-    return partial(masked, additive(view_rule(sees, len(sees), tokens, places.device)(places[:, None], places)))
+    return partial(masked, additive(view_rule(sees, len(sees), tokens)(places[:, None], places)))
 
 
 class Dense:

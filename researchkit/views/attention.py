@@ -42,7 +42,9 @@ def everywhere(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 # %% ../../nbs/views/02_attention.ipynb #12f71c74
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention)
+    # A step has about eight shapes, after which torch would by default stop compiling.
+    compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
+    return torch._dynamo.config.patch(recompile_limit=64)(compiled)  # type: ignore[no-any-return]
 
 
 def _flex(mask: BlockMask, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -141,13 +143,25 @@ def visible_inputs(inputs: int, targets: int, next_frame: bool = False) -> tuple
     return (*range(inputs), *(range(1, targets + 1) if next_frame else [inputs] * targets))
 
 # %% ../../nbs/views/02_attention.ipynb #e43b0d4a
-def view_rule(sees: tuple[int, ...], views: int, tokens: int, device: torch.device) -> Rule:
+def _lines_through(sees: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """The first view, the slope and the intercept of each straight stretch."""
+    lines: list[tuple[int, int, int]] = []
+    for view, count in enumerate(sees):
+        if not lines or count != lines[-1][1] * view + lines[-1][2]:
+            slope = sees[min(view + 1, len(sees) - 1)] - count
+            lines.append((view, slope, count - slope * view))
+    return lines
+
+# %% ../../nbs/views/02_attention.ipynb #63d2ee2b
+def view_rule(sees: tuple[int, ...], views: int, tokens: int) -> Rule:
     """The rule for the queries of the last `len(sees)` of `views` views, each of `tokens` tokens."""
-    leading, first = torch.tensor(sees, device=device), views - len(sees)
+    lines, first = _lines_through(sees), views - len(sees)
 
     def rule(query: Tensor, key: Tensor) -> Tensor:
-        view = (query // tokens).clamp(max=len(sees) - 1)  # kernels also ask about padding
-        return (key // tokens < leading[view]) | (key // tokens == first + view)
+        leading = view = query // tokens
+        for start, slope, intercept in lines:
+            leading = torch.where(view >= start, slope * view + intercept, leading)
+        return (key // tokens < leading) | (key // tokens == first + view)
 
     return rule
 
@@ -166,5 +180,5 @@ def across_views(sees: tuple[int, ...], views: int, tokens: int, device: torch.d
     """Attention of the last `len(sees)` views to themselves and to the leading views that they see."""
     if not flex:
         return partial(_view_by_view, sees)
-    mask = block_mask(view_rule(sees, views, tokens, device), len(sees) * tokens, views * tokens, device)
+    mask = block_mask(view_rule(sees, views, tokens), len(sees) * tokens, views * tokens, device)
     return partial(_as_one_view, partial(_flex, mask))

@@ -82,7 +82,7 @@ class SceneViews:
         inputs = ui.slider("inputs", 1, 8, max(self.config.num_frames - 1, 1))
         targets = inputs if mode == "next" else ui.slider("targets", 1, 8, 2)
         tokens = torch.arange(4 * (inputs + targets))
-        rule = view_rule(visible_inputs(inputs, targets, mode == "next"), inputs + targets, 4, tokens.device)
+        rule = view_rule(visible_inputs(inputs, targets, mode == "next"), inputs + targets, 4)
         is_target = (tokens >= 4 * inputs).numpy()[:, None, None]
         colours = np.where(
             rule(tokens[:, None], tokens).numpy()[..., None], np.where(is_target, [234, 88, 12], [29, 78, 216]), 235

@@ -163,9 +163,7 @@ def test_masks(golden):
         else:  # the original lists all registers last
             places = torch.arange((first + second) * (third + 1)).view(-1, third + 1)
             places = torch.cat([places[:, :-1].flatten(), places[:, -1]])
-            rule = view_rule(
-                visible_inputs(first, second, kind == "train"), first + second, third + 1, places.device
-            )
+            rule = view_rule(visible_inputs(first, second, kind == "train"), first + second, third + 1)
             ours = rule(places[:, None], places)
         np.testing.assert_array_equal(ours, expected, name)
 

@@ -1,11 +1,12 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import on_gpu
+from support import devices, on_gpu
 from torch.nn import functional as F
 
 import researchkit as rk
@@ -75,7 +76,7 @@ def test_view_by_view_equals_a_dense_mask(inputs, targets, tokens, next_frame, o
 def test_flex_attention_equals_a_dense_mask(where, monkeypatch):
     """Only a compiled kernel skips blocks, and only on CUDA is there a backward pass."""
     if where == "compiled":
-        monkeypatch.setattr(attention, "flex_attention", torch.compile(attention.flex_attention, dynamic=False))
+        monkeypatch.setattr(attention, "flex_attention", attention._compiled_flex())
     how = {"device": torch.device("cuda" if where == "cuda" else "cpu"), "backward": where == "cuda"}
     assert_attends(within_windows(22, 13, how["device"], True), window_mask(22, 13), 2, 22 * 13, **how)
     for next_frame, queried in [(True, 6), (False, 3)]:
@@ -83,10 +84,39 @@ def test_flex_attention_equals_a_dense_mask(where, monkeypatch):
         assert_attends(attend, view_mask(3, 3, 65, next_frame)[-queried * 65 :], 6, 65, queried, **how)
 
 
+@pytest.mark.slow
+@devices
+@pytest.mark.parametrize("masks", ["given", "made in the graph"])
+def test_flex_attention_compiles_into_its_caller(device, masks):
+    """A compiled block is given its patterns, and a network that is compiled whole makes them."""
+    how = {"device": torch.device(device), "backward": device == "cuda"}
+    patterns = [
+        (partial(within_windows, 22, 13), window_mask(22, 13), 2, 22 * 13),
+        (partial(across_views, visible_inputs(3, 3, True), 6, 65), view_mask(3, 3, 65, True), 6, 65),
+    ]
+
+    def attend(pattern, q, k, v):
+        return (pattern if masks == "given" else pattern(q.device, True))(q, k, v)
+
+    for make, *expected in patterns:
+        torch.compiler.reset()
+        pattern = make(how["device"], True) if masks == "given" else make
+        assert_attends(partial(torch.compile(attend, fullgraph=True), pattern), *expected, **how)
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.integers(0, 3))
+def test_the_rule_gives_any_view_its_own_count(sees, earlier):
+    views = len(sees) + earlier
+    found = view_rule(tuple(sees), views, 1)(torch.arange(len(sees))[:, None], torch.arange(views))
+    assert found.tolist() == [
+        [key < count or key == earlier + view for key in range(views)] for view, count in enumerate(sees)
+    ]
+
+
 def test_block_masks_are_kept_and_list_exactly_the_blocks_in_use():
     sees = visible_inputs(5, 5, True)
     assert across_views(sees, 10, 257, CPU, True) is across_views(sees, 10, 257, CPU, True)
-    blocks = attention.block_mask(view_rule(sees, 10, 257, CPU), 2570, 2570, CPU).to_dense()[0]
+    blocks = attention.block_mask(view_rule(sees, 10, 257), 2570, 2570, CPU).to_dense()[0]
     assert torch.equal(
         blocks.bool(), F.max_pool2d(view_mask(5, 5, 257, True)[None].float(), 128, ceil_mode=True).bool()
     )
