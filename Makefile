@@ -17,7 +17,7 @@ test-all: test docs
 test-gpu: $(VENV)/.installed-dev
 	pytest -m gpu
 
-bench: $(VENV)/.installed-dev
+bench: $(VENV)/.installed-bench
 	python benchmarks/engine_overhead.py
 	python benchmarks/peer_networks.py
 	python benchmarks/fixed_costs.py
@@ -80,3 +80,7 @@ $(VENV)/.installed: settings.ini setup.py | $(VENV)/bin/python
 $(VENV)/.installed-dev: settings.ini setup.py | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev,bench]"
+	touch $@

@@ -23,6 +23,7 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={
         "dev": settings["dev_requirements"].split() + settings["faiss_requirements"].split(),
+        "bench": settings["bench_requirements"].split(),
         "faiss": settings["faiss_requirements"].split(),
     },
     entry_points={
