@@ -9,11 +9,12 @@ __all__ = ['read_metrics', 'preview_path', 'Files']
 import json
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from ...core.files import atomic_file
+from ...core.files import sync
 from .base import RunCallback
 from ..checkpoints import NotSaved
 from ..logs import log
@@ -37,6 +38,34 @@ def _line(record: dict[str, Any]) -> str:
     finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
     return json.dumps(finite) + "\n"
 
+# %% ../../../nbs/engine/callbacks/12_files.ipynb #c20cd499
+def _lines_backwards(file: BinaryIO, block: int = 2**16) -> Iterator[tuple[int, bytes]]:
+    """Each line and where it starts, from the last to the first."""
+    position, rest = file.seek(0, os.SEEK_END), b""
+    while position:
+        size = min(max(block, len(rest)), position)
+        position = file.seek(position - size)
+        text = file.read(size) + rest
+        end, (rest, *lines) = position + len(text), text.split(b"\n")
+        for line in reversed(lines):
+            yield end - len(line), line
+            end -= len(line) + 1
+    yield 0, rest
+
+# %% ../../../nbs/engine/callbacks/12_files.ipynb #d9578211
+def _drop_after(path: Path, step: int) -> None:
+    with path.open("a+b") as file:
+        end = 0
+        for start, line in _lines_backwards(file):
+            with suppress(ValueError):
+                if json.loads(line)["step"] <= step:
+                    end = start + len(line) + 1
+                    break
+        if end > file.seek(0, os.SEEK_END):  # the last record is whole, but for its line end
+            file.write(b"\n")
+        else:
+            file.truncate(end)
+
 # %% ../../../nbs/engine/callbacks/12_files.ipynb #fa419df3
 def preview_path(media: Path, name: str, step: int, picture: Picture) -> Path:
     """Where a preview is kept."""
@@ -49,11 +78,9 @@ class Files(RunCallback):
     order = 65
 
     def before_fit(self) -> None:
-        folder, step = self.learn.folder, self.learn.step
-        with atomic_file(folder.metrics) as partial:
-            partial.write_text(
-                "".join(_line(record) for record in read_metrics(folder.path) if record["step"] <= step)
-            )
+        folder = self.learn.folder
+        _drop_after(folder.metrics, self.learn.step)
+        sync(folder.path)
         folder.media.mkdir(exist_ok=True)
         self.file = self.learn.cleanup.enter_context(folder.metrics.open("ab", buffering=0))
         self.unwritten = b""
