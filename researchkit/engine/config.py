@@ -135,7 +135,7 @@ class TrainConfig(_How):
     keep_last: Free[Positive] = 2  # newest checkpoints to keep; at least 2
     keep_every: Free[Count] = 0  # also keep a checkpoint at each multiple of this step; 0 disables
     keep_best: Free[tuple[str, ...]] = ("val/loss",)  # keep the lowest of each score, or with NAME:max the highest
-    background_saves: Free[bool] = False  # write checkpoints from a copy, while training goes on; fsdp always does
+    background_saves: Free[bool] = True  # train on while saving, if memory allows a copy; fsdp ignores False
     save_patience: Free[Amount] = 60.0  # stop when saving has kept failing for this many minutes
     tensorboard: Free[bool] = False  # log to RUN/tensorboard
     wandb: Free[bool] = False  # log to Weights & Biases

@@ -1,6 +1,7 @@
 """Disks that fill up, processes that die or fall silent, and work that takes long."""
 
 import gc
+import mmap
 import os
 import re
 import resource
@@ -10,21 +11,26 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
+from concurrent import futures
 from multiprocessing import reduction
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from demanding_recipe import Demanding
 from fastai.callback.core import Callback
 from jobs import job, on_ranks
-from support import PATIENCE, assert_identical, column, command, losses, wait_until
+from support import PATIENCE, assert_identical, column, command, losses, records, wait_until
 
 import researchkit as rk
-from researchkit.engine import checkpoints
+from researchkit.engine import checkpoints, staging
 from researchkit.engine.callbacks.checkpointing import Checkpointing
 from researchkit.engine.checkpoints import Checkpoint
 from researchkit.engine.models import open_model
 from researchkit.engine.synthetic import SineFit
+from researchkit.engine.world import World
 
 
 def saved(run):
@@ -70,7 +76,7 @@ def test_a_passing_fault_costs_one_checkpoint_and_no_record(tmp_path, unbroken, 
 @pytest.mark.parametrize(
     "rank, settings, path",
     [(0, {}, "metrics.jsonl"), (1, {"background_saves": True}, "checkpoints/step_00000012")]
-    + [(1, {"save_patience": 0}, "checkpoints/step_00000008")],
+    + [(1, {"save_patience": 0, "background_saves": False}, "checkpoints/step_00000008")],
 )
 def test_a_lasting_fault_stops_every_rank_and_keeps_the_last_checkpoint(tmp_path, unbroken, rank, settings, path):
     def train():
@@ -104,12 +110,131 @@ def test_training_goes_on_during_a_background_save_of_the_step_it_began_at(tmp_p
         write(*arguments)
 
     settings = {"steps": 8, "save_every": 4, "ema_decay": 0.9}
-    rk.learner(SineFit, out=tmp_path / "a", **settings).run()
+    rk.learner(SineFit, out=tmp_path / "a", background_saves=False, **settings).run()
     monkeypatch.setattr(checkpoints, "write_tensors", write_late)
     release = Callback(after_step=lambda cb: cb.learn.step == 7 and three_steps_later.set())
-    rk.learner(SineFit, out=tmp_path / "b", background_saves=True, cbs=release, **settings).run()
+    rk.learner(SineFit, out=tmp_path / "b", cbs=release, **settings).run()
     ours, theirs = (Checkpoint(tmp_path / run / "checkpoints/step_00000004").record["files"] for run in "ab")
     assert ours == theirs
+
+
+def test_a_crash_lets_the_save_under_way_finish(tmp_path, monkeypatch):
+    crashed, write = threading.Event(), checkpoints.write_tensors
+
+    def crash(cb):
+        if cb.learn.step == 5:
+            threading.Timer(0.1, crashed.set).start()
+            raise ConnectionError("the machine is gone")
+
+    monkeypatch.setattr(checkpoints, "write_tensors", lambda *arguments: crashed.wait(20) and write(*arguments))
+    with pytest.raises(ConnectionError):
+        rk.learner(SineFit, out=tmp_path, save_every=4, cbs=Callback(after_step=crash)).run()
+    assert saved(tmp_path) == ["step_00000004"]
+
+
+def test_a_callbacks_own_save_is_on_disk_when_it_returns(tmp_path):
+    def save(cb):
+        cb.learn.checkpointing.save()
+        assert saved(tmp_path)[-1] == f"step_{cb.learn.step:08d}"
+
+    rk.learner(SineFit, out=tmp_path, steps=3, eval_every=0, cbs=Callback(after_batch=save)).run()
+
+
+def test_a_background_save_that_gives_up_stops_the_run_before_the_next_is_due(tmp_path):
+    def block(cb):
+        cb.learn.folder.checkpoints.touch()
+        if cb.learn.step == 21:
+            futures.wait([cb.learn.checkpointing.writing])
+
+    settings = {"save_every": 20, "eval_every": 0, "save_patience": 0}
+    learn = rk.learner(SineFit, out=tmp_path, cbs=Callback(after_step=block), **settings)
+    with pytest.raises(rk.UserError, match="cannot write .*step_00000020"):
+        learn.run()
+    assert learn.step == 21
+
+
+@pytest.mark.parametrize("refusal", ["little is free", pytest.param("the kernel", marks=pytest.mark.slow)])
+def test_one_rank_short_of_memory_makes_all_wait_for_their_saves(tmp_path, unbroken, refusal):
+    def check(cb):
+        if cb.learn.step in (5, 9):
+            assert not cb.learn.checkpointing.writing and f"step_{cb.learn.step - 1:08d}" in saved(tmp_path)
+
+    def train():
+        if os.environ["RANK"] == "1" and refusal == "little is free":
+            staging.free_memory = lambda: 1000
+        elif os.environ["RANK"] == "1":
+            staging.mmap = mock.Mock(mmap=mock.Mock(side_effect=OSError("Cannot allocate memory")))
+        rk.learner(Demanding, out=tmp_path, cbs=Callback(after_step=check)).run()
+
+    on_ranks(2, train)
+    assert (tmp_path / "log.txt").read_text().count("too little free memory") == 1
+    assert_identical(tmp_path, unbroken)
+
+
+def test_the_buffer_is_made_once_and_early_and_given_back(tmp_path, monkeypatch):
+    made, held = [], {}
+
+    def note(cb):
+        cb.learn.checkpointing.wait()
+        held[cb.learn.step] = cb.learn.checkpointing.staging.size > 0
+        if cb.learn.step == 7:
+            monkeypatch.setattr(staging, "free_memory", lambda: 0)
+
+    def make(*arguments):
+        made.append(weakref.ref(buffer := mmap.mmap(*arguments)))
+        return buffer
+
+    monkeypatch.setattr(staging, "mmap", mock.Mock(mmap=make, PAGESIZE=mmap.PAGESIZE))
+    rk.learner(SineFit, out=tmp_path / "a", steps=3, save_every=3).run()
+    assert not made, "a run whose only save is its last needs no copy"
+    rk.learner(SineFit, out=tmp_path / "b", steps=7, save_every=3).run()
+    assert [buffer() for buffer in made] == [None]
+    rk.learner(SineFit, out=tmp_path / "c", steps=10, save_every=3, cbs=Callback(after_step=note)).run()
+    assert [step for step in held if held[step]] == list(range(2, 10))
+
+
+@pytest.mark.gpu
+def test_a_gpus_state_is_staged_in_page_locked_memory():
+    image = torch.randn(8, 64, 128, 128, device="cuda").to(memory_format=torch.channels_last)
+    state, buffer = {"image": image, "step": torch.tensor(3.0)}, staging.Staging(World(image.device))
+    for _ in range(2):
+        buffer.reserve(staging.staged_bytes(state))
+        image.add_(1)
+        copied = buffer.copy(state)
+        assert copied["image"][-1, -1, -1, -1].item() == image[-1, -1, -1, -1].item()
+        assert copied["image"].is_pinned() and torch.equal(copied["image"], image.cpu())
+        buffer.release()
+        assert not copied["image"].is_pinned()
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_in_a_background_save_does_not_hold_the_others(tmp_path):
+    def train():
+        if os.environ["RANK"] == "1":
+            checkpoints.write_tensors = lambda *_: time.sleep(PATIENCE)
+        freeze = Callback(
+            after_batch=lambda cb: (
+                cb.learn.step == 6 and cb.learn.world.rank and os.kill(os.getpid(), signal.SIGSTOP)
+            )
+        )
+        rk.learner(Demanding, out=tmp_path, collective_timeout=5, cbs=freeze).run()
+
+    with job(train, 2) as started:
+        started.wait_for_step(tmp_path, 5)
+        started.ranks[0].join(60)
+        assert started.outcomes()[0].status == 1 and "Timed out waiting 5000ms" in started.outcomes()[0].err
+
+
+@pytest.mark.parametrize("tail", ['{"step": 3, "lo', "\0" * 200_000, '{"step": 3}\n' * 20_000, None], ids=range(4))
+def test_resuming_reads_only_the_end_of_the_metrics_and_mends_it(tmp_path, tail):
+    settings = {"out": tmp_path, "log_every": 1, "eval_every": 0}
+    rk.learner(SineFit, steps=2, **settings).run()
+    file = tmp_path / "metrics.jsonl"
+    kept = '{"step":0,   "note":"not written anew"}\n' + file.read_text()
+    file.write_text(kept + tail if tail else kept.rstrip())
+    rk.learner(SineFit, steps=4, **settings).run()
+    assert file.read_text().startswith(kept)
+    assert [record["step"] for record in records(tmp_path)] == [0, 1, 2, 3, 4]
 
 
 SMALL_DISK = """

@@ -8,19 +8,22 @@ __all__ = ['steps_to_keep', 'Checkpointing']
 # %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #031a0dde
 import logging
 import math
+import threading
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.files import remove_folder
 from .base import RunCallback
 from ..checkpoints import NotSaved, Piece, State, list_checkpoints, save_checkpoint
 from ..logs import log
-from ..state import copy_state
+from ..staging import Staging, staged_bytes
 from ..world import World
 
 # %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #a1436711
@@ -68,28 +71,94 @@ class _Attempts(RunCallback):
             except OSError as error:
                 log.warning("cannot remove %s: %s", saved[step], error.strerror)
 
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #98568779
+@torch.no_grad()
+def _all_finite(tensors: list[Tensor]) -> bool:
+    sound = torch.stack([tensor.sum().isfinite() for tensor in tensors]).tolist()
+    return all(known or tensor.isfinite().all() for known, tensor in zip(sound, tensors, strict=True))
+
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #48bc5603
+def _in_thread(work: Callable[[], None]) -> futures.Future[None]:
+    outcome: futures.Future[None] = futures.Future()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="saving", daemon=True).start()
+    return outcome
+
+# %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #bb0597c9
+class _Background(_Attempts):
+    def before_fit(self) -> None:
+        self.staging, self.told = Staging(self.learn.world), False
+        self.writing: futures.Future[None] | None = None
+        self.learn.cleanup.callback(self._close)
+
+    def _close(self) -> None:
+        limit = self.learn.config.collective_timeout if self.learn.world.size > 1 else None
+        futures.wait([self.writing] if self.writing else [], limit)
+        self.staging.release()
+
+    def _join(self) -> None:
+        if self.writing:
+            futures.wait([self.writing])
+            ended, self.writing = self.writing, None
+            ended.result()
+
+    def _own(self, state: State) -> State:
+        return {name: v for name, v in state.items() if self.learn.world.is_main or isinstance(v, Piece)}
+
+    def _in_background(self) -> bool:
+        return bool(self.learn.config.background_saves or self.learn.wrapper.split)
+
+    def _start_reserving(self, size: int) -> bool:
+        if self.staging.affordable(size):
+            self.writing = _in_thread(partial(self.staging.reserve, size)) if size > self.staging.size else None
+            return True
+        self.staging.release()
+        return False
+
+    def _has_room(self, state: State) -> bool:
+        size = staged_bytes(state)
+        affordable = self._start_reserving(size)
+        self._join()
+        if all(self.learn.world.gather(affordable and size <= self.staging.size)):
+            return True
+        if not self.told:
+            log.info("the host has too little free memory for a copy of the state, so training waits for saves")
+        self.told = True
+        return False
+
 # %% ../../../nbs/engine/callbacks/14_checkpointing.ipynb #bcde99ef
-class _Saves(_Attempts):
+class _Saves(_Background):
     def __init__(self) -> None:
         self.best: _Best = {}
 
     def before_fit(self) -> None:
+        super().before_fit()
         steps = self.learn.folder.saved_steps()
         self.saved_step, self.saved_best = (steps[-1] if steps else None), dict(self.best)
-        self.failure, self.improved = None, False
-        self.thread = self.learn.cleanup.enter_context(ThreadPoolExecutor(1, "saving"))
-        self.writing: Future[None] | None = None
+        self.failure, self.improved, self.first_step = None, False, self.learn.step + 1
 
     def wait(self) -> None:
         """Let the save that is under way end."""
-        writing, self.writing = self.writing, None
-        if writing:
-            writing.result()
+        self._join()
         if self.failure:  # a step that was left unsaved cannot be the best checkpoint
             self.best = self.saved_best | {n: b for n, b in self.best.items() if b["step"] == self.learn.step}
 
     def save(self) -> None:
         """Save the present step, unless that has been done. All processes call this together."""
+        self._save(background=False)
+
+    def start_save(self) -> None:
+        """Like `save`, but return as soon as training can go on."""
+        self._save(background=self._in_background() and self.learn.step < self.learn.end)
+
+    def _save(self, background: bool) -> None:
         learn, world = self.learn, self.learn.world
         self.wait()
         if learn.step == self.saved_step:
@@ -100,15 +169,15 @@ class _Saves(_Attempts):
             world.together(lambda: learn.notify("before_checkpoint"))
         except NotSaved as error:
             return self._failed(error, world)
-        state, rest = learn.state(), (learn.about(), dict(self.best))
-        if learn.config.background_saves or learn.wrapper.split:
-            own = copy_state({k: v for k, v in state.items() if world.is_main or isinstance(v, Piece)})
-            self.writing = self.thread.submit(self._write, learn.step, own, *rest, world.over("background"))
+        state, rest = self._own(learn.state()), (learn.about(), dict(self.best))
+        if background and self._has_room(state):
+            copy = self.staging.copy(state)
+            self.writing = _in_thread(partial(self._write, learn.step, copy, *rest, world.over("background")))
         else:
             self._write(learn.step, state, *rest, world)
 
     def _refuse_divergence(self) -> None:
-        if not torch.stack([parameter.isfinite().all() for parameter in self.learn.wrapper.parameters()]).all():
+        if not _all_finite(list(self.learn.wrapper.parameters())):
             kept = "" if self.saved_step is None else f"; the checkpoint of step {self.saved_step} is intact"
             raise UserError(
                 f"the weights are not finite at step {self.learn.step}{kept}. Lower --lr, or set --clip-norm"
@@ -125,8 +194,19 @@ class Checkpointing(_Saves):
         return any(every and self.learn.step % every == 0 for every in (config.save_every, config.keep_every))
 
     def after_batch(self) -> None:
-        if self.learn.step != self.learn.pause and self._is_due():
-            self.save()
+        learn = self.learn
+        if self.writing and self.writing.done() and self.writing.exception():
+            learn.stopping = True  # so that all processes meet the error at the same step
+        if learn.step != learn.pause and self._is_due():
+            self.start_save()
+        elif learn.step == self.first_step and self._will_copy():
+            self.wait()
+            self._start_reserving(staged_bytes(self._own(learn.state())))
+
+    def _will_copy(self) -> bool:
+        learn, config = self.learn, self.learn.config
+        periods = (config.save_every, config.keep_every, config.eval_every if config.save_every else 0)
+        return self._in_background() and any(n and (learn.step // n + 1) * n < learn.end for n in periods)
 
     def after_validate(self) -> None:
         learn = self.learn
@@ -153,13 +233,12 @@ class Checkpointing(_Saves):
 
     def after_epoch(self) -> None:
         if self.improved or self._is_due():
-            self.save()
+            self.start_save()
 
     def before_finish(self) -> None:  # not `after_fit`, where a user's callback may load other weights
         for pause in self.last_pauses:
             time.sleep(pause)
             self.save()
-            self.wait()
             if self.saved_step == self.learn.step:
                 return
         raise self._giving_up()
