@@ -10,7 +10,7 @@ import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -43,7 +43,7 @@ class BatchSampler(Protocol):
     def __call__(self, step: int, /) -> Plan: ...
 
 # %% ../../nbs/engine/02_plans.ipynb #a51fee94
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=2)
 def _order(seed: int, stream: str, epoch: int, samples: int) -> NDArray[np.int64]:
     return keyed_rng(seed, stream, epoch).permutation(samples)
 
@@ -57,7 +57,19 @@ class _Epochs(ABC):
     def _count(self) -> int: ...
 
     @abstractmethod
-    def order(self, epoch: int) -> NDArray[np.int64]: ...
+    def _shuffle(self, epoch: int) -> NDArray[np.int64]: ...
+
+    @cached_property
+    def _latest(self) -> dict[int, NDArray[np.int64]]:
+        return {}
+
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        """All samples, in that epoch's order."""
+        if (order := self._latest.get(epoch)) is None:
+            for old in list(self._latest)[:-1]:
+                self._latest.pop(old, None)
+            order = self._latest[epoch] = self._shuffle(epoch)
+        return order
 
     @property
     def steps_per_epoch(self) -> int:
@@ -82,12 +94,11 @@ class Shuffled(_Epochs):
     def _count(self) -> int:
         return self.samples
 
-    def order(self, epoch: int) -> NDArray[np.int64]:
-        """All samples, in that epoch's order."""
+    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
         return _order(self.seed, f"shuffle/{self.part}", epoch, self.samples)
 
 # %% ../../nbs/engine/02_plans.ipynb #8040d6db
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=2)
 def _block_order(seed: int, stream: str, epoch: int, sizes: tuple[int, ...], block: int) -> NDArray[np.int64]:
     rng, starts = keyed_rng(seed, stream, epoch), np.cumsum([0, *sizes])
     blocks = np.array_split(rng.permutation(len(sizes)), -(-len(sizes) // block))
@@ -105,13 +116,17 @@ class BlockShuffled(_Epochs):
     part: str = "samples"
     block: int = 32  # the most shards that are mixed at a time
 
-    @property
+    @cached_property
     def _count(self) -> int:
         return int(sum(self.sizes))
 
-    def order(self, epoch: int) -> NDArray[np.int64]:
-        """All samples, in that epoch's order."""
+    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
         return _block_order(self.seed, f"shuffle/{self.part}", epoch, tuple(self.sizes), self.block)
+
+# %% ../../nbs/engine/02_plans.ipynb #896f2c0e
+@lru_cache(maxsize=16)
+def _fixed_order(stream: str, samples: int) -> NDArray[np.int64]:
+    return keyed_rng(0, stream, 0).permutation(samples)
 
 # %% ../../nbs/engine/02_plans.ipynb #ccd4cef5
 @dataclass(frozen=True)
@@ -127,13 +142,13 @@ class OnePass:
         return -(-self.samples // self.batch_size)
 
     def __call__(self, step: int) -> Plan:
-        order = _order(0, "one pass", 0, self.samples)
+        order = _fixed_order("one pass", self.samples)
         return {self.part: Rows(order[step * self.batch_size : (step + 1) * self.batch_size])}
 
 # %% ../../nbs/engine/02_plans.ipynb #d63c7ede
 def limited(samples: int, limit: int | None) -> NDArray[np.int64]:
     """The sorted indices of a fixed subset of at most `limit` samples."""
-    return np.sort(_order(0, "limit", 0, samples)[:limit])
+    return np.sort(_fixed_order("limit", samples)[:limit])
 
 # %% ../../nbs/engine/02_plans.ipynb #19c562a3
 class Unit(NamedTuple):

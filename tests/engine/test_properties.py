@@ -1,9 +1,11 @@
 """Plans, schedules and sharded tensors, over many shapes."""
 
 import itertools
+import weakref
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ from safetensors.torch import save_file
 
 from researchkit.engine.checkpoints import StoredPieces
 from researchkit.engine.config import TrainConfig
-from researchkit.engine.plans import OnePass, Rows, Shuffled, deal, units_of
+from researchkit.engine.plans import BlockShuffled, OnePass, Rows, Shuffled, deal, units_of
 from researchkit.engine.schedules import learning_rate
 
 parts = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=1, max_size=3)
@@ -66,3 +68,12 @@ def test_any_rows_of_a_sharded_tensor(tmp_path_factory, sizes, data):
         save_file({"table": piece.clone()}, path)
     start, stop = sorted(data.draw(st.integers(0, len(whole))) for _ in range(2))
     assert torch.equal(StoredPieces("table", len(whole), places).rows(start, stop), whole[start:stop])
+
+
+@pytest.mark.parametrize("kind, size", [(Shuffled, 12), (BlockShuffled, (4, 4, 4))])
+def test_many_samplers_each_keep_their_present_order_and_let_old_ones_go(kind, size):
+    samplers = [kind(size, 3, 0, f"set {number}") for number in range(40)]
+    orders = [sampler.order(0) for sampler in samplers]
+    assert all(sampler.order(0) is order for sampler, order in zip(samplers, orders, strict=True))
+    kept = [weakref.ref(samplers[0].order(epoch)) for epoch in range(1, 11)]
+    assert [order() is not None for order in kept] == [False] * 8 + [True] * 2
