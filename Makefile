@@ -19,8 +19,10 @@ test-gpu: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	python benchmarks/engine_overhead.py
+	python benchmarks/engine_overhead.py --processes 2
 	python benchmarks/peer_networks.py
 	python benchmarks/fixed_costs.py
+	python benchmarks/scale.py
 	python benchmarks/epoch_plan.py
 	python benchmarks/encoder_head.py
 	python benchmarks/encoder_batch_bytes.py
