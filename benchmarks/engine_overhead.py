@@ -7,11 +7,13 @@ outside the timed steps.
 """
 
 import argparse
+import importlib
 import logging
 import multiprocessing
 import os
 import resource
 import socket
+import statistics
 import sys
 import tempfile
 import time
@@ -174,7 +176,9 @@ def engine(learn: Any, baton: Baton) -> None:
     learn.add_cb(HandOver()).run()
 
 
-def work(loop: Callable[..., None], settings: dict, environment: dict, pipe: Connection, options: Any) -> None:
+def work(loop: Callable[..., None], settings: dict, environment: dict, pipes: Any, options: Any) -> None:
+    parents_end, pipe = pipes
+    parents_end.close()  # so that this process ends when its parent is killed
     os.environ.update(environment)
     torch.set_num_threads(options.threads)
     loop(rk.learner("groupdiff", **settings), Baton(pipe, options.steps))
@@ -191,7 +195,7 @@ class Contender:
         for rank in range(options.processes):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(options.processes)}
             ours, theirs = multiprocessing.Pipe()
-            arguments = (loop, settings, meeting | place if options.processes > 1 else {}, theirs, options)
+            arguments = (loop, settings, meeting | place if options.processes > 1 else {}, (ours, theirs), options)
             self.processes.append(multiprocessing.get_context("fork").Process(target=work, args=arguments))
             self.processes[-1].start()
             theirs.close()
@@ -221,8 +225,11 @@ def compare(contenders: dict[str, Contender], options: Any) -> None:
     results = take_turns(timers, options.rounds)
     report(f"the time of a step ({title})", results)
     report("its CPU time, which other programs disturb less", {k: v.cpu_seconds[1:] for k, v in contenders.items()})
-    for peer in list(results)[2:]:
-        report(f"the time of a step, beside {peer}", {name: results[name] for name in (peer, "researchkit")})
+    print("researchkit's throughput over each peer's: the median, and its 95% confidence interval")
+    for peer in (name for name in results if name != "researchkit"):
+        ratios = sorted(theirs / ours for theirs, ours in zip(results[peer], results["researchkit"], strict=True))
+        outside = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1)  # by the sign test
+        print(f"  {peer:26}{statistics.median(ratios):8.3f} ({ratios[outside]:.3f} to {ratios[-1 - outside]:.3f})")
     outcomes = {name: one.answers("results")[0] for name, one in contenders.items()}
     _, *expected = next(iter(outcomes.values()))
     print("the peak memory of a process, or on a GPU of its tensors")
@@ -234,8 +241,8 @@ def compare(contenders: dict[str, Contender], options: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--steps", type=int, default=2, help="in each round")
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=1, help="in each round")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--width", type=int, default=96, help="sets the length of a step")
@@ -243,6 +250,8 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
+    for name in ("torch._dynamo", "researchkit.engine.learner", "researchkit.groupdiff.recipe"):
+        importlib.import_module(name)  # once, and not in every process
 
     loops = {"bare PyTorch" if options.processes == 1 else "plain DDP": bare, "researchkit": engine}
     loops |= {"Lightning": with_lightning, "accelerate": with_accelerate} if options.processes == 1 else {}
