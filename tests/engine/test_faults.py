@@ -171,6 +171,7 @@ def test_one_rank_short_of_memory_makes_all_wait_for_their_saves(tmp_path, unbro
     assert_identical(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_the_buffer_is_made_once_and_early_and_given_back(tmp_path, monkeypatch):
     made, held = [], {}
 
