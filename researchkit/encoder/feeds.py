@@ -6,6 +6,7 @@
 __all__ = ['PatchFeed']
 
 # %% ../../nbs/encoder/16_feeds.ipynb #41d0a99d
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -82,6 +83,13 @@ class _Images:
                 self.kept[index], self.room = image, self.room - size
         return image
 
+# %% ../../nbs/encoder/16_feeds.ipynb #83c63e0a
+def _at_least(found: ReadySet, split: str, config: EncoderConfig) -> int:
+    side = max(config.image_shape)
+    if split != "train" or found.settings.kind == "ocr":
+        return side
+    return math.ceil(side / math.sqrt(max(config.crop_area, 0.01) / 1.25) / 2)
+
 # %% ../../nbs/encoder/16_feeds.ipynb #04d552a4
 def _shuffled(labels: Indices, row: Row, slots: int) -> Indices:
     present = labels[labels >= 0]
@@ -96,8 +104,9 @@ class PatchFeed(Feed):
     def __init__(self, sets: Sequence[ReadySet], split: str, config: EncoderConfig) -> None:
         self.sets, self.split, self.config = {one.name: one for one in sets}, split, config
         self.clips = {one.name: _Clips(one.splits[split], config) for one in sets if one.is_video}
-        side = max(config.image_shape)
-        self.images = {one.name: _Images(one.splits[split], side) for one in sets if not one.is_video}
+        self.images = {
+            one.name: _Images(one.splits[split], _at_least(one, split, config)) for one in sets if not one.is_video
+        }
         self.sampler = _sampler(sets, split, config)
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Pixels', 'Indices', 'Tokens', 'cut', 'frames_holding', 'greyed', 'normalized', 'clip_frames', 'binned_frames',
-           'spread_frames', 'times_of', 'collage', 'random_crop', 'central_crop', 'pasted']
+           'spread_frames', 'times_of', 'collage', 'random_box', 'random_crop', 'central_crop', 'pasted']
 
 # %% ../../nbs/encoder/03_patches.ipynb #5bf55faf
 import math
@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from .model import LUMA, MEAN, STD
 
@@ -93,6 +94,22 @@ def collage(frames: Pixels, size: int) -> Tokens:
     return cut(frames.reshape(1, -1, *frames.shape[2:]), size)
 
 # %% ../../nbs/encoder/03_patches.ipynb #dcfbefd8
+def random_box(
+    photo: tuple[int, int],  # width and height
+    size: tuple[int, int],  # height and width that the box will be stretched to
+    least_area: float,  # as a share of the photo
+    rng: np.random.Generator,
+) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of a random part of a photo."""
+    area, aspect, across, down = rng.random(4).tolist()
+    pixels = photo[0] * photo[1] * (least_area + (1 - least_area) * area)
+    ratio = 1.25 ** (2 * aspect - 1) * size[1] / size[0]
+    width = min(math.sqrt(pixels * ratio), photo[0], photo[1] * 1.25 * size[1] / size[0])
+    height = min(math.sqrt(pixels / ratio), photo[1], photo[0] * 1.25 * size[0] / size[1])
+    left, top = across * (photo[0] - width), down * (photo[1] - height)
+    return left, top, min(left + width, photo[0]), min(top + height, photo[1])
+
+# %% ../../nbs/encoder/03_patches.ipynb #e5655ab5
 def random_crop(
     image: Image.Image,
     size: tuple[int, int],  # height and width of the result
@@ -100,14 +117,12 @@ def random_crop(
     rng: np.random.Generator,
 ) -> Image.Image:
     """A random part of `image`, resized."""
-    area, aspect, across, down = rng.random(4).tolist()
-    pixels = image.width * image.height * (least_area + (1 - least_area) * area)
-    ratio = 1.25 ** (2 * aspect - 1) * size[1] / size[0]
-    width = min(math.sqrt(pixels * ratio), image.width, image.height * 1.25 * size[1] / size[0])
-    height = min(math.sqrt(pixels / ratio), image.height, image.width * 1.25 * size[0] / size[1])
-    left, top = across * (image.width - width), down * (image.height - height)
-    box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    return image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+    left, top, right, bottom = box = random_box(image.size, size, least_area, rng)
+    if min(right - left, bottom - top) < 128 or image.mode not in ("L", "RGB"):
+        return image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image.crop(box))))[None].permute(0, 3, 1, 2)
+    resized = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+    return Image.fromarray(resized[0].permute(1, 2, 0).squeeze(2).numpy())
 
 # %% ../../nbs/encoder/03_patches.ipynb #7bbbce44
 def central_crop(image: Image.Image, size: tuple[int, int]) -> Image.Image:

@@ -2,12 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from support import cli
 
+from researchkit.core.randomness import keyed_rng
+from researchkit.encoder.clusters import Teacher, Workshop
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.datasets import find_sets
+from researchkit.encoder.datasets import find_sets, open_sets
+from researchkit.encoder.feeds import PatchFeed
 from researchkit.encoder.lists import read_list
+from researchkit.encoder.patches import random_box
+from researchkit.encoder.preparation import prepare_set
 from researchkit.encoder.stores import ShardStore
 from researchkit.engine.world import World
 from researchkit.media.shards import ShardWriter
@@ -51,3 +58,19 @@ def test_a_lone_clip_and_an_unknown_class_are_left_out_and_reported(example, tra
     (listed := data / "all.csv").write_text("\n".join(["file,label,split", *rows, f"{odd},odd,val"]))
     skipped = cli("encoder", "eval", trained, "--data", listed, "--probe-epochs", 0, "--json").json()["skipped"]
     assert {entry["path"] for entry in skipped} == {clip, str(odd)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "short_side"),
+    [({}, 64), ({"crop_area": 0.2}, 128), ({"crop_area": 0}, 512), ({"kind": "ocr"}, 128)],
+)
+def test_a_large_jpeg_is_decoded_as_small_as_its_crops_allow(tmp_path, settings, short_side):
+    for name in ("train/a", "train/b", "val/a"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.radial_gradient("L").resize((768, 512)).save(tmp_path / name / "photo.jpg")
+    config = EncoderConfig(data=(tmp_path,), image_size=(42,), **settings)
+    sets = [prepare_set(one, config, Teacher("pixels"), Workshop(None)) for one in open_sets(config, World())]
+    train, val = (PatchFeed(sets, split, config).images["images"](0) for split in ("train", "val"))
+    assert (train.height, val.height) == (short_side, 128)
+    boxes = np.array([random_box(train.size, (42, 42), config.crop_area, keyed_rng(n, "box")) for n in range(20)])
+    assert (boxes[:, 2:] - boxes[:, :2]).min() >= 42
