@@ -34,17 +34,18 @@ def _packets_from(
     container: InputContainer, stream: VideoStream, index: VideoIndex, start: int
 ) -> Iterator["av.Packet[VideoStream]"]:
     entry = index.packets[start]
-    stamps = [stamp for stamp in (entry.pts, entry.dts) if stamp is not None]
-    if not stamps or entry.position is None:
+    if entry.position is None:
         return
-    container.seek(min(stamps), stream=stream)
-    packets = (packet for packet in container.demux(stream) if packet.size)
-    for packet in packets:
-        if (packet.pos, packet.size) == (entry.position, entry.size):
-            yield packet
-            yield from packets
-        elif (packet.pos or 0) > entry.position:
-            return
+    for stamp in sorted({stamp for stamp in (entry.pts, entry.dts) if stamp is not None}, reverse=True):
+        container.seek(stamp, stream=stream)
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        for packet in packets:
+            if (packet.pos, packet.size) == (entry.position, entry.size):
+                yield packet
+                yield from packets
+                return
+            if (packet.pos or 0) > entry.position:
+                break
 
 # %% ../../nbs/media/05b_video.ipynb #3c4584ed
 def _run(

@@ -1,7 +1,9 @@
 import io
 import json
 import pickle
+from contextlib import suppress
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image, ImageSequence
 
 from researchkit.core.errors import Unreadable, UserError
 from researchkit.media import video as reading
+from researchkit.media import video_index
 from researchkit.media.video import VIDEO_SUFFIXES, Video, write_video
 
 
@@ -117,6 +120,78 @@ def test_a_late_frame_costs_only_its_group(kind, monkeypatch):
     monkeypatch.setattr(reading, "decode_numbered", lambda *given: fed.append(given[2]) or decode(*given))
     video.frames([35])
     assert 0 < len(fed) <= 13
+
+
+def remuxed(data, options, shift=0, sound=False):
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", "mp4", options) as out:
+        if sound:
+            track = out.add_stream("aac", 8000, layout="mono")
+        stream = out.add_stream_from_template(source.streams.video[0])
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            out.mux([*track.encode(silence), *track.encode()])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            ticks = int(Fraction(shift, 25) / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts + ticks, packet.dts + ticks, stream
+            out.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "kind, options, changes, from_header",
+    [
+        ("open groups", {}, {}, True),
+        ("HEVC", {}, {}, True),
+        ("open groups", {}, {"sound": True}, True),
+        ("open groups", {}, {"shift": 7}, True),
+        ("open groups", {"movflags": "negative_cts_offsets"}, {}, True),
+        ("open groups", {}, {"shift": -3}, False),  # an edit list cuts the first frames away
+        ("open groups", {"movflags": "frag_keyframe"}, {}, False),
+    ],
+)
+def test_a_plain_mp4_is_indexed_from_its_header_alone(kind, options, changes, from_header, monkeypatch):
+    data, seen = remuxed(encoded(*KINDS[kind]), options, **changes), []
+    monkeypatch.setattr(video_index, "_is_hidden", lambda *_: seen.append(1))
+    quick = Video(data)
+    assert (len(seen) < 20) == from_header
+    monkeypatch.setattr(video_index, "_listed", lambda *_: None)
+    assert list(quick.index.packets) == list(Video(data).index.packets)
+    np.testing.assert_array_equal(quick.frames([33, 12]), plainly(data)[[33, 12]])
+
+
+def test_packets_come_back_as_they_went_in():
+    entries = [
+        video_index.PacketEntry(None, -2, None, 9, True, False),
+        video_index.PacketEntry(0, None, 4, 1, False, True),
+    ]
+    packets = pickle.loads(pickle.dumps(video_index.Packets.of(entries)))
+    assert (list(packets), packets[-1], packets[1:]) == (entries, entries[-1], entries[1:])
+
+
+def test_a_header_that_promises_more_than_the_file_holds(tmp_path):
+    write_video(tmp_path / "good.mp4", drifting(40), 25)
+    with pytest.raises(Unreadable, match="cut short"):
+        Video((tmp_path / "good.mp4").read_bytes()[:-9])
+
+
+@given(st.integers(0, 2**32))
+def test_a_damaged_header_raises_only_our_error(film, seed):
+    rng, data = np.random.default_rng(seed), np.frombuffer(film[0].source, np.uint8).copy()
+    data[rng.integers(film[0].source.rindex(b"moov"), len(data), size=2)] = rng.integers(256, size=2)
+    with suppress(Unreadable):
+        video = Video(data.tobytes())
+        video.frames([len(video) - 1], (8, 8))
+
+
+def test_a_seek_reads_no_earlier_group(film):
+    (video, _), read = film, []
+    with video_index.open_stream(video.source, "film") as (container, stream):
+        noting = SimpleNamespace(
+            seek=container.seek, demux=lambda s: (read.append(p) or p for p in container.demux(s))
+        )
+        next(reading._packets_from(noting, stream, video.index, int(video.index.start_of[35])))
+    assert len(read) == 1
 
 
 def test_a_recording_that_begins_between_key_frames():
