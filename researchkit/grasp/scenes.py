@@ -66,6 +66,11 @@ def warp(image: Image.Image, matrix: Floats, size: Size) -> Image.Image:
         image.mode, Image.Resampling.BILINEAR
     )
     fill = PADDING if image.mode == "RGB" else 0
+    left, top = (round(offset) for offset in matrix[:2, 2].tolist())
+    if np.abs(matrix - shift(left, top)).max() < 1e-9:
+        canvas = Image.new(image.mode, size, fill)
+        canvas.paste(image, (left, top))
+        return canvas
     return image.transform(size, Image.Transform.AFFINE, back[:2].ravel().tolist(), method, fillcolor=fill)
 
 # %% ../../nbs/grasp/02_scenes.ipynb #11dfd868

@@ -15,7 +15,7 @@ from researchkit.grasp.maps import draw_maps, find_peaks
 from researchkit.grasp.metrics import PROTOCOLS, hits, score_question
 from researchkit.grasp.rectangles import angle_error, from_corners, iou, to_corners
 from researchkit.grasp.reference import painted
-from researchkit.grasp.scenes import Scene, Target
+from researchkit.grasp.scenes import Scene, Target, fitted, letterbox, shift, warp
 from researchkit.grasp.tabletop import tabletop
 
 
@@ -118,3 +118,19 @@ def test_mirroring_twice_restores_a_sentence(sentence):
 
 def test_an_idiom_is_not_mirrored():
     assert Augmentation(True, 90).allowed_by("the cup right next to the box") == Augmentation()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("photo", [(96, 72), (64, 40), (100, 333)])
+def test_a_letterbox_is_the_resized_photo_without_interpolating_again(mode, photo, monkeypatch):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*photo[::-1], 3), dtype=np.uint8)).convert(
+        mode
+    )
+    matrix, (width, height) = letterbox(photo, (64, 64)), fitted(photo, (64, 64))
+    interpolated = np.array(warp(image, shift(1e-7, 0) @ matrix, (64, 64)), int)
+    monkeypatch.delattr(Image.Image, "transform")
+    pasted = warp(image, matrix, (64, 64))
+    assert np.abs(np.array(pasted) - interpolated).max() <= 1
+    left, top = (64 - width) // 2, (64 - height) // 2
+    resized = image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+    np.testing.assert_array_equal(pasted.crop((left, top, left + width, top + height)), resized)
