@@ -31,6 +31,9 @@ bench: $(VENV)/.installed-bench
 	python benchmarks/grasp_geometry.py
 	python benchmarks/motion_speed.py
 	python benchmarks/explorers.py
+	python benchmarks/image_loading.py
+	python benchmarks/video_loading.py
+	python benchmarks/whole_steps.py
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme

@@ -56,12 +56,12 @@ def views_mask(sees, tokens):
 class Dense:
     """A network's two passes with dense masks and nothing skipped."""
 
-    def __init__(self, network, by_frame):
-        self.network, self.by_frame = network, by_frame
+    def __init__(self, network, by_frame, side=SIDE):
+        self.network, self.by_frame, self.side = network, by_frame, side
 
     def run(self, x, registers, roles, sees):
         backbone, frames = self.network.backbone, 1 if self.by_frame else x.shape[1]
-        *outer, middle = backbone.grids(SIDE, SIDE, x.device)
+        *outer, middle = backbone.grids(self.side, self.side, x.device)
         grids = [Grid(grid.positions, windows(round(len(grid.positions) ** 0.5), frames)) for grid in outer]
         x, skips = backbone.down(x, registers, roles, grids)
         x = backbone.middle(
@@ -77,7 +77,9 @@ class Dense:
 
     def __call__(self, inputs, cameras, state=None, next_frame=False):
         net, given, (clips, views) = self.network, inputs.shape[1], cameras.f.shape
-        x = torch.cat([F.pad(inputs, (0,) * 7 + (views - given,)), pluecker_rays(cameras, SIDE, SIDE)], -1)
+        x = torch.cat(
+            [F.pad(inputs, (0,) * 7 + (views - given,)), pluecker_rays(cameras, self.side, self.side)], -1
+        )
         roles, sees = net._roles(0, given, views - given), visible_inputs(given, views - given, next_frame)
         return self.run(x, net._registers(clips, views, state), roles, sees)[0][:, given:]
 
