@@ -5,8 +5,8 @@
 Ours is timed inside a real run, with its guard and its logging. After each of its steps, a baseline takes the same
 samples from the same files. No original's code is used: each module of baselines/ is written from the method's
 description, with fused attention and fused optimisers, and says what it shares with us. It must give our loss on
-our batch before it is timed. Both sides load in the timed process, on one thread, in float32. Memory is the growth
-in the first step, and so includes the optimiser's moments.
+our batch before it is timed. Both sides load in the timed process, on one thread, in float32. Times are CPU
+seconds. Memory is the growth in the first step, and so includes the optimiser's moments.
 
 There are two sizes, since the share of a step that is not the network decides the ratio. "Published" is the
 smallest published network, with the batch cut to what one core trains in a few seconds. "Small" reads the same
@@ -34,7 +34,7 @@ import researchkit as rk
 from researchkit.engine.wrapper import shares_of
 
 TARGETS = {"encoder": 1.5, "groupdiff": 1.0, "grasp": 1.5, "views": 1.5, "motion": 1.5}
-ROUNDS = {"small": 7, "published": 3}
+ROUNDS = {"small": 5, "published": 3}
 KERNELS = {
     "products": r"::(add|b|baddb)?mm$|conv(olution|2d)",
     "attention": "scaled_dot_product",
@@ -66,9 +66,10 @@ def watch_kernels() -> Callable[[], str]:
     return summary
 
 
-def watch_clock() -> Callable[[], float]:
-    began = time.perf_counter()
-    return lambda: time.perf_counter() - began
+def watch_clock() -> Callable[[], tuple[float, float]]:
+    """A function that tells the CPU seconds and the wall seconds since this call."""
+    cpu, wall = time.process_time(), time.perf_counter()
+    return lambda: (time.process_time() - cpu, time.perf_counter() - wall)
 
 
 class TakeTurns(Callback):
@@ -120,9 +121,13 @@ def compare(recipe: str, size: str, rounds: int, profile: bool, folder: Path) ->
     with suppress(Measured):
         rk.learner(recipe, cbs=turns, **settings).run()
     times = {name: readings[1 : rounds + 1] for name, readings in turns.readings.items()}
-    report(f"{recipe}, {size} (target {TARGETS[recipe]} ×); the losses agree", times)
+    report(
+        f"{recipe}, {size} (target {TARGETS[recipe]} ×); the losses agree",
+        {name: [cpu for cpu, _ in own] for name, own in times.items()},
+    )
     loading = {"ours": turns.loading} | {name: one.loading for name, one in turns.baselines.items()}
-    shares = [f"{name} {sum(loading[name][1 : rounds + 1]) / sum(times[name]):.1%}" for name in times]
+    walls = {name: sum(wall for _, wall in own) for name, own in times.items()}
+    shares = [f"{name} {sum(loading[name][1 : rounds + 1]) / walls[name]:.1%}" for name in times]
     print("  spent loading:", "; ".join(shares))
     report_growth({name: readings[0] for name, readings in turns.readings.items()})
     for name, readings in turns.readings.items() if profile else ():
@@ -133,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--recipes", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--sizes", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--rounds", type=int, help="at least 2; by default 7 when small, and 3 when published")
+    parser.add_argument("--rounds", type=int, help="at least 2; by default 5 when small, and 3 when published")
     parser.add_argument("--profile", action="store_true", help="one more round, to say which kernels take the time")
     options = parser.parse_args()
     torch.set_num_threads(1)
