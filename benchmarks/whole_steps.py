@@ -9,9 +9,9 @@ our batch before it is timed. Both sides load in the timed process, on one threa
 seconds. Memory is the growth in the first step, and so includes the optimiser's moments.
 
 There are two sizes, since the share of a step that is not the network decides the ratio. "Published" is the
-smallest published network, with the batch cut to what one core trains in a few seconds. "Small" reads the same
-files in the same way, but has the network and the input size of the `tiny` preset, which is what a CPU really
-trains.
+smallest published network, with its batch, and any stack of equal layers, cut to what one core trains in a few
+seconds. "Small" reads the same files in the same way, but has the network and the input size of the `tiny` preset,
+which is what a CPU really trains.
 """
 
 import argparse

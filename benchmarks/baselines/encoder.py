@@ -5,9 +5,10 @@ picks patches or frames; runs a ViT for each kind of input; and has a sampled so
 dense AdamW on the centres. It shares our video reader, our rotary angles, and the per-slot head of `--head
 reference`.
 
-Published is the first stage: the base ViT on photos of ImageNet's size. Small adds the second stage's videos, of
-Kinetics' size, stored as the original stores them. A set has 2,000 classes for each of its rows in the batch, as
-each of eight processes has 250,000 centres for its 128 images. Ours keeps nothing decoded, as for a large set.
+Published is the first stage: 3 of the base ViT's 12 layers on photos of ImageNet's size. Small adds the second
+stage's videos, of Kinetics' size, stored as the original stores them. A set has 2,000 classes for each of its rows
+in the batch, as each of eight processes has 250,000 centres for its 128 images. Ours keeps nothing decoded, as for
+a large set.
 """
 
 import copy
@@ -50,7 +51,9 @@ def settings(size: str, folder: Path) -> dict:
         {"name": name, "data": folder / "data" / f"{name}.txt", "batch_size": rows, "classes": 2000 * rows}
         for name, rows in ROWS[size].items()
     ]
-    smaller = {name: PRESETS["tiny"][name] for name in (*NETWORK, *INPUTS) if size == "small"}
+    smaller = {name: PRESETS["tiny"][name] for name in (*NETWORK, *INPUTS) if size == "small"} or {
+        "num_hidden_layers": 3
+    }
     return {"preset": "base", "datasets": sets, "batch_size": sum(ROWS[size].values()), "val_share": 0, **smaller}
 
 

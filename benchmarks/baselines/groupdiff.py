@@ -4,7 +4,8 @@ It reads one frozen latent from a .npy file for each image, draws noise and time
 The original keeps grouped and single images in separate batches; here they share one, so that both sides attend to
 the same tokens. Only the plan of the batches is shared. Ours also draws a fresh sample of each latent.
 
-Published is sit-small on latents of 4 × 32 × 32, in the smallest batch that has a group and as many single images.
+Published is 2 of sit-small's 8 layers on latents of 4 × 32 × 32, in the smallest batch that has a group and as many
+single images.
 """
 
 from pathlib import Path
@@ -29,7 +30,7 @@ def write_data(data: Path) -> None:
 
 def settings(size: str, folder: Path) -> dict:
     sizes = (
-        {"batch_size": 8}
+        {"batch_size": 8, "depth": 2}
         if size == "published"
         else {"width": 96, "depth": 4, "heads": 3, "patch_size": 4, "batch_size": 32}
     )

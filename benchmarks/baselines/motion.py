@@ -5,7 +5,7 @@ behind a dense mask. Text is cached by string and not padded beyond the batch's 
 algorithm, and it shares our layout of the windows, our loss matrix and our random clocks, which set the number of
 tokens.
 
-The clips have HumanML3D's lengths, 40 to 196 frames. Published is the whole network on two clips, the least that
+The clips have HumanML3D's lengths, 40 to 196 frames. Published is 2 of the 8 layers on two clips, the least that
 has padding. The text encoder is `words`, since the published one is frozen and cached on both sides.
 """
 
@@ -38,7 +38,7 @@ def write_data(data: Path) -> None:
 
 
 def settings(size: str, folder: Path) -> dict:
-    sizes = SMALL if size == "small" else {"batch_size": 2}
+    sizes = SMALL if size == "small" else {"batch_size": 2, "depth": 2}
     return {"preset": "humanml3d", "data": folder / "data", "text_encoder": "words", "val_share": 0, **sizes}
 
 
