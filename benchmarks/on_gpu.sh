@@ -16,7 +16,7 @@ else
 fi
 
 # The other test files need packages that a GPU machine may lack.
-files=$(grep -rlE --include='test_*.py' 'mark\.gpu|on_gpu|@devices' tests)
+files=$(grep -rlE --include='test_*.py' 'mark\.gpu|@devices' tests)
 OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 "$python" -m pytest -q -n $workers "${tests[@]}" $files || status=1
 "$python" benchmarks/utilisation.py "${sizes[@]}" || status=1
 "$python" benchmarks/motion_update.py "${sizes[@]}" || status=1

@@ -20,8 +20,7 @@ from researchkit.cli.main import main
 PATIENCE = 240  # seconds; only a hang takes this long
 
 # A device test also runs on the CPU where it can, so that it cannot rot where there is no GPU.
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Outcome(NamedTuple):

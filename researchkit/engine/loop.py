@@ -160,14 +160,18 @@ class _Steps(_Events):
         total = self.loss
         for number, micro_batch in enumerate(self.xb):
             self.reseed(self.batch.step, number)
-            with self.within("around_micro_batch", number == len(self.xb) - 1):
-                self._do_micro_batch(micro_batch)
-            total = total + self.loss
-        self.loss = self.world.sum_(total) if self.training else total
+            with self.within("around_micro_batch", last := number == len(self.xb) - 1), ExitStack() as afterwards:
+                self._forward(micro_batch)
+                total = total + self.loss
+                if self.training and last:  # the processes' losses are summed during the backward pass
+                    afterwards.callback(self.world.start_sum_(total))
+                if self.training:
+                    self._with_events(self._backward, "backward", CancelBackwardException)
+        self.loss = total
         if self.training:
             self._with_events(self._step, "step", CancelStepException)
 
-    def _do_micro_batch(self, micro_batch: MicroBatch) -> None:
+    def _forward(self, micro_batch: MicroBatch) -> None:
         with self.within("around_forward"):
             self.pred = (self.parallel if self.training else self.wrapper)(micro_batch)
         self("after_pred")
@@ -176,8 +180,6 @@ class _Steps(_Events):
         self.terms |= {name: self.terms.get(name, 0) + share for name, share in shares.items()}
         self("after_loss")
         self.loss = self.loss_grad.detach().clone()  # with any penalty that a callback added
-        if self.training:
-            self._with_events(self._backward, "backward", CancelBackwardException)
 
     def has_gradients(self) -> bool:
         """Whether any backward pass has run in this step."""

@@ -8,6 +8,7 @@ __all__ = ['pick_device', 'compute_dtype', 'autocast', 'World', 'add_up', 'fresh
 # %% ../../nbs/engine/01_world.ipynb #484d897c
 import atexit
 import os
+import pickle
 import threading
 import time
 import uuid
@@ -62,6 +63,20 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     dtype = compute_dtype(precision, device)
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
+# %% ../../nbs/engine/01_world.ipynb #19b0bb09
+_SLOT = 512
+
+
+def _gather(value: Any, size: int, group: Any) -> list[Any]:
+    packed, slots = pickle.dumps(value), torch.empty(size, _SLOT, dtype=torch.uint8)
+    own = bytearray(b"\1" + packed if len(packed) < _SLOT else b"").ljust(_SLOT, b"\0")
+    dist.all_gather(list(slots), torch.frombuffer(own, dtype=torch.uint8), group=group)
+    if slots[:, 0].all():
+        return [pickle.loads(slot[1:].tobytes()) for slot in slots.numpy()]
+    values: list[Any] = [None] * size
+    dist.all_gather_object(values, value, group=group)
+    return values
+
 # %% ../../nbs/engine/01_world.ipynb #f5a7924e
 _T = TypeVar("_T")
 
@@ -88,9 +103,7 @@ class World:
         """Every process's `value`, by rank."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_open_channels()[self.channel])
-        return values
+        return _gather(value, self.size, _open_channels()[self.channel])
 
     def total(self, numbers: dict[str, float]) -> dict[str, float]:
         """Named numbers summed over the processes, which need not all have each name."""
@@ -101,6 +114,11 @@ class World:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def start_sum_(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Like `sum_`, but while other work goes on. Call the result before reading the tensor."""
+        work = dist.all_reduce(tensor, async_op=True) if self.size > 1 else None
+        return work.wait if work else lambda: None
 
     def together(self, work: Callable[[], _T]) -> list[_T]:
         """Do `work` everywhere and return all results; if it fails anywhere, it fails everywhere."""

@@ -117,3 +117,12 @@ def test_restarted_ranks_are_not_misled_by_what_their_predecessors_left_in_the_l
             assert join_world("cpu", timeout=20).total({"ranks": 1}) == {"ranks": processes}
 
         on_ranks(processes, meet, environment)
+
+
+def test_values_of_any_length_are_gathered():
+    def gather():
+        world = join_world("cpu")
+        for lengths in [(0, 1), (3, 100_000), *((length, 490) for length in range(480, 520))]:
+            assert world.gather(bytes(lengths[world.rank])) == [bytes(length) for length in lengths]
+
+    on_ranks(2, gather)

@@ -59,8 +59,6 @@ def test_exact_search(tmp_path, count, k, threshold):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("block_rows", [3, 17, 49])
 def test_blocks_of_columns_merge(tmp_path, block_rows, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     values = clustered(50)
     values[[0, 20]] = 0
     features = stored(values, tmp_path)

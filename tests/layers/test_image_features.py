@@ -139,8 +139,6 @@ def test_a_misspelt_timm_name():
 
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     saved(tmp_path, "dinov2")
     encoder = open_encoder(str(tmp_path))
     expected = encoder(torch.tensor(PHOTOS))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import devices, on_gpu
+from support import devices
 
 from researchkit.motion.config import MotionConfig
 from researchkit.motion.generator import MotionModel, describe
@@ -55,7 +55,7 @@ def motion_of(model, **options):
     return model.predict(["walk", LONG, "sit down"], 0.8, history=history, churn=0.3, **options).features
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_replayed_graphs_give_the_motion_of_the_cpu(device, compiled):
     model = random_model()

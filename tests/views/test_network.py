@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import devices, on_gpu
+from support import devices
 from torch.nn import functional as F
 
 import researchkit as rk
@@ -71,7 +71,8 @@ def test_view_by_view_equals_a_dense_mask(inputs, targets, tokens, next_frame, o
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
-    "where", ["eager", pytest.param("compiled", marks=pytest.mark.slow), pytest.param("cuda", marks=on_gpu)]
+    "where",
+    ["eager", pytest.param("compiled", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 def test_flex_attention_equals_a_dense_mask(where, monkeypatch):
     """Only a compiled kernel skips blocks, and only on CUDA is there a backward pass."""
@@ -211,7 +212,7 @@ def test_float32_cameras_paint_the_same(shaken, clip):
     torch.testing.assert_close(single, shaken.network(clip[:, :3], cameras), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_gpu_agrees_with_the_cpu(shaken, clip, device):
     gradients = []
     for place in ("cpu", device):

@@ -52,7 +52,7 @@ class Logging(RunCallback):
         self.samples_seen += learn.batch.counts.get("samples", 0)
         if not is_due(learn.step, learn.config.log_every, learn.end):
             return
-        terms = learn.world.total({name: float(share) for name, share in learn.terms.items()})
+        terms = learn.world.over("steps").total({name: float(share) for name, share in learn.terms.items()})
         record: dict[str, float | None] = {"step": learn.step, "loss": float(learn.loss)}
         seconds = time.perf_counter() - self.marked
         record |= {
