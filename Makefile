@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath .tools)/bin
 
-.PHONY: demo test test-all test-gpu check-export lint notebooks pytest export bench quarto readme docs
+.PHONY: demo test test-all test-gpu gpu check-export lint notebooks pytest export bench quarto readme docs
 
 demo: $(VENV)/.installed
 	researchkit demo --out runs/demo
@@ -16,6 +16,9 @@ test-all: test docs
 
 test-gpu: $(VENV)/.installed-dev
 	pytest -m gpu
+
+gpu: $(VENV)/.installed-dev
+	benchmarks/on_gpu.sh
 
 bench: $(VENV)/.installed-bench
 	python benchmarks/engine_overhead.py
@@ -86,6 +89,9 @@ $(VENV)/.installed-dev: settings.ini setup.py | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-bench: $(VENV)/.installed-dev
+$(VENV)/.installed-gpu: $(VENV)/.installed-dev
+	benchmarks/on_gpu.sh
+
+bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev,bench]"
 	touch $@
