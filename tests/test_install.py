@@ -1,4 +1,4 @@
-"""The package as a stranger gets it: built from the last commit, installed by pip, and run far from the checkout."""
+"""The package as a stranger gets it: built from the last commit, installed by pip, and run outside the checkout."""
 
 import ast
 import json
