@@ -80,7 +80,9 @@ pytest: $(VENV)/.installed-dev
 $(VENV)/bin/python:
 	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
-# Most of what is installed is never imported, and compiling all of it takes minutes.
+# Most of what is installed is never imported, and compiling all of it takes minutes. The rest must be compiled
+# once, on its first import, and not again by every process.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed: settings.ini setup.py | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q --no-compile -e .
 	touch $@
