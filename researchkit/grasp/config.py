@@ -133,6 +133,7 @@ class GraspConfig(Architecture, Reading, TrainConfig):
     backbone_lr_scale: Amount = 0.1  # the encoders' share of the learning rate
     pretrained: bool = True  # start a timm encoder from its published weights
     decay_epochs: tuple[Amount, ...] = ()  # multistep: the epochs of the drops, if decay_at is empty
+    decay_every_epochs: Amount | None = None  # step and restarts: replaces decay_every, in epochs
     shard_size: Free[Positive] = 1000  # samples in each shard that prepare writes
     dense: bool = False  # teach angle and width on every object of a pasted scene, whichever is asked for
     flip: bool = False  # mirror half of the photos, and swap "left" and "right" in their sentences

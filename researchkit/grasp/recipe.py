@@ -62,7 +62,10 @@ def settled(config: GraspConfig, data: Data) -> GraspConfig:
     if not masks and (outputs == "mask" or config.mask_guided):
         raise UserError("the data has no masks, so none can be learned; give --outputs grasps and --no-mask-guided")
     absent = {"val/j1:max": outputs == "mask", "val/mask_iou:max": outputs == "grasps" or not masks}
-    drops = tuple(round(epoch * max(1, len(rows) // config.batch_size)) for epoch in config.decay_epochs)
+    steps_per_epoch = max(1, len(rows) // config.batch_size)
+    drops = tuple(round(epoch * steps_per_epoch) for epoch in config.decay_epochs)
+    if config.decay_every_epochs:
+        config = replace(config, decay_every=max(1, round(config.decay_every_epochs * steps_per_epoch)))
     keep_best = tuple(score for score in config.keep_best if not absent.get(score))
     return replace(config, outputs=outputs, keep_best=keep_best, decay_at=config.decay_at or drops)
 

@@ -6,6 +6,7 @@
 __all__ = ['import_model', 'start_from']
 
 # %% ../../nbs/motion/32_convert.ipynb #fc7f753f
+import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -68,7 +69,10 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         state = {key.replace("_orig_mod.", ""): value for key, value in content.get("state_dict", content).items()}
         weights, kind = _network(content, state, options.weights, file)
         weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)
-        sizes, channels = _sizes(weights), weights["patch_embedding.weight"].shape[1]
+        sizes, channels = (
+            _sizes(weights),
+            weights["patch_embedding.weight"].shape[1] * math.prod(options.spatial_shape),
+        )
         text_width = weights["text_embedding.0.weight"].shape[1]
         tensors = {f"network.{key}": value for key, value in weights.items()} | _statistics(
             state, sizes["follow_path"], text_width

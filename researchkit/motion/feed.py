@@ -121,7 +121,8 @@ class MotionFeed(Feed):
         config, rng, frames = self.config, row.rng("noise"), len(crop.prompts)
         prompts = [""] * frames if row.training and rng.random() < config.text_dropout else crop.prompts
         texts = list(dict.fromkeys(prompts))
-        clocks = draw_clocks(frames, config.band, config.windows if config.attention == "partial" else 1, rng)
+        windows = config.windows if config.attention == "partial" else 1
+        clocks = draw_clocks(frames, config.band, windows, rng, config.band_tail)
         packed = pack(frames, config.band, clocks, config.attention)
         jitter = row.training * config.level_jitter * rng.standard_normal(len(packed.levels))
         return packed._asdict() | {

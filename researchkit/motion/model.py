@@ -7,15 +7,16 @@ __all__ = ['Block', 'Head', 'ReadText', 'Denoiser', 'random_denoiser']
 
 # %% ../../nbs/motion/15_model.ipynb #3c5aefb2
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from ..core.errors import UserError
 from ..layers.embeddings import modulate, time_features
-from .attention import Attention, Memory, rotary, rotate
+from .attention import Attention, Memory, grid_rotary, rotary, rotate
 from .prompts import Text
 
 # %% ../../nbs/motion/15_model.ipynb #913c699c
@@ -32,6 +33,7 @@ class _Shared(NamedTuple):
     rotation: tuple[Tensor, Tensor]
     mask: Tensor
     text_mask: Tensor
+    text_rotation: tuple[Tensor, Tensor] | None
 
 
 class Block(nn.Module):
@@ -52,7 +54,9 @@ class Block(nn.Module):
         queries, keys = rotate(self.self_attn.queries(y), *shared.rotation), rotate(keys, *shared.rotation)
         seen = memory.extend(keys, values) if memory else (keys, values)
         x = x + m[2] * self.self_attn(queries, *seen, shared.mask)
-        x = x + self.cross_attn(self.cross_attn.queries(self.cross_attn_norm_layer(x)), *text, shared.text_mask)
+        queries = self.cross_attn.queries(self.cross_attn_norm_layer(x))
+        queries = rotate(queries, *shared.text_rotation) if shared.text_rotation else queries
+        x = x + self.cross_attn(queries, *text, shared.text_mask)
         out: Tensor = x + m[5] * self.ffn(modulate(_plain_norm(x), m[3], m[4]))
         return out
 
@@ -91,8 +95,20 @@ class Denoiser(nn.Module):
         text_width: int = 4096,
         path_channels: int = 0,  # leading channels that are given instead of predicted
         time_scale: float = 1.0,
+        spatial_shape: Sequence[int] = (1, 1),  # the rows and columns of tokens that a frame is cut into
+        rope_split: Sequence[int] = (1, 0, 0),  # the shares of a head that turn with time, row and column
     ) -> None:
         super().__init__()
+        self.spatial_shape, self.rope_split, self.cells = (
+            spatial_shape,
+            rope_split,
+            spatial_shape[0] * spatial_shape[1],
+        )
+        if channels % self.cells or (path_channels and self.cells > 1):
+            raise UserError(
+                f"spatial_shape {list(spatial_shape)} must divide the {channels} channels, and excludes a path"
+            )
+        channels //= self.cells
         self.head_width, self.time_width, self.time_scale = width // heads, time_width, time_scale
         self.patch_embedding = nn.Linear(channels, width)
         self.text_embedding = _mlp(text_width, width, width, nn.GELU("tanh"))
@@ -127,27 +143,39 @@ class Denoiser(nn.Module):
         text: ReadText,
         sentence: Tensor,  # [B, N], the number of each token's sentence
         memories: Sequence[Memory] | None = None,  # one for each block, holding the keys before `x`
+        ages: Tensor | None = None,  # [B, N], frames since each token's prompt began; only with `cross_rope`
     ) -> Tensor:
+        if (cells := self.cells) > 1:
+            x, ages = (
+                x.reshape(len(x), x.shape[1] * cells, -1),
+                None if ages is None else ages.repeat_interleave(cells, 1),
+            )
+            levels, frames, sentence, mask = (
+                each.repeat_interleave(cells, 1) for each in (levels, frames, sentence, mask)
+            )
+            mask = mask.repeat_interleave(cells, 2)
         embedding = self.time_embedding(time_features(self.time_scale * levels, self.time_width).to(x.dtype))
         steering = self.time_projection(embedding).unflatten(-1, (6, -1))
         text_mask = sentence[:, None, :, None] == text.owner[:, None, None]
-        shared, x = (
-            _Shared(steering, rotary(frames, self.head_width), mask[:, None], text_mask),
-            self.patch_embedding(x),
-        )
+        text_rotation = None if ages is None else rotary(ages, self.head_width)
+        rotation = grid_rotary(frames, self.head_width, self.spatial_shape, self.rope_split)
+        shared = _Shared(steering, rotation, mask[:, None], text_mask, text_rotation)
+        x = self.patch_embedding(x)
         recompute = self.grad_checkpointing and torch.is_grad_enabled()
         for number, block in enumerate(self.blocks):
             arguments = (x, shared, text.layers[number], memories[number] if memories else None)
             x = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         out: Tensor = self.head(x, embedding)
-        return out
+        return out.reshape(len(out), -1, cells * out.shape[2])
 
 # %% ../../nbs/motion/15_model.ipynb #9b11cc56
-def random_denoiser(channels: int = 6, text_width: int = 64, path_channels: int = 0, seed: int = 0) -> Denoiser:
+def random_denoiser(
+    channels: int = 6, text_width: int = 64, path_channels: int = 0, seed: int = 0, **more: Any
+) -> Denoiser:
     """A very small network in which every weight matters, for examples and tests."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        network = Denoiser(channels, 16, 24, 2, 2, 8, text_width, path_channels)
+        network = Denoiser(channels, 16, 24, 2, 2, 8, text_width, path_channels, **more)
         for parameter in network.parameters():
             nn.init.normal_(parameter, std=0.3)
     return network.eval()

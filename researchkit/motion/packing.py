@@ -17,9 +17,9 @@ from .attention import AttentionType
 from .rotations import Array
 
 # %% ../../nbs/motion/16_packing.ipynb #aabecd02
-def draw_clocks(frames: int, band: int, windows: int, rng: np.random.Generator) -> Array:
+def draw_clocks(frames: int, band: int, windows: int, rng: np.random.Generator, tail: bool = True) -> Array:
     """`windows` rising moments of the clock."""
-    return (np.arange(windows) + rng.random(windows)) / windows * (frames + band - 1) / band
+    return (np.arange(windows) + rng.random(windows)) / windows * (frames + tail * (band - 1)) / band
 
 # %% ../../nbs/motion/16_packing.ipynb #e12b2d46
 def band_at(clock: float, frames: int, band: int) -> tuple[int, int]:

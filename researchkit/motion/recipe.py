@@ -35,7 +35,7 @@ from .demo import preview_clips, run_demo
 from .evaluation import evaluate, score
 from .feed import MotionFeed
 from .gaits import write_gaits
-from .generator import INHERITED, MotionModel, describe
+from .generator import IMPLIED, INHERITED, MotionModel, describe
 from .inspection import clips_picture, inspect_data, write_humanml3d
 from .prediction import write_prediction
 from .prompts import open_encoder
@@ -198,7 +198,7 @@ class MotionRecipe(_MotionData):
 
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: description[name] for name in INHERITED}
+        return {name: (IMPLIED | dict(description))[name] for name in INHERITED}
 
     def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
         return convert.start_from(model, description, tensors, self.config.init_from)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.errors import UserError
 from .attention import AttentionType, frame_mask
 from .model import Denoiser
-from .prompts import Text, lay_out
+from .prompts import Text, ages_of, lay_out
 from .schedule import Clock, Flow
 
 # %% ../../nbs/motion/18_sampling.ipynb #5bca2f06
@@ -30,6 +30,7 @@ class Sampler:
     null_scale: float | None = None  # that of the one without; by default 1 - guidance
     context: int | None = None  # the most frames that the network sees, the band included
     churn: float = 0.0  # above 0, the stochastic sampler; 1 is its standard strength
+    cross_rope: bool = False  # whether the network is told how long each frame's prompt has lasted
 
     def __post_init__(self) -> None:
         if self.context is not None and self.context < self.clock.band:
@@ -75,9 +76,9 @@ def sample(
         frames, levels = torch.arange(first, end, device=x.device), clock.levels(step, first, end).to(x.device)
         mask = frame_mask(sampler.attention, frames, frames, start)
         seen = torch.cat([path, x], dim=1)[first:end].expand(branches, -1, -1)
-        out = network(
-            seen, levels[None], frames[None], mask[None], network.read(text), sentence[:branches, first:end]
-        )
+        read, numbers = network.read(text), sentence[:branches, first:end]
+        ages = {"ages": ages_of(sentence)[:branches, first:end]} if sampler.cross_rope else {}
+        out = network(seen, levels[None], frames[None], mask[None], read, numbers, **ages)
         z = kicks(step, end - start) if kicks and sampler.churn else None
         predicted, level = sampler.mix(out)[0, start - first :], levels[start - first :, None]
         x[start:end] = sampler.flow.step(x[start:end], predicted, level, clock.steps, sampler.churn, z)

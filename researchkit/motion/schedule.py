@@ -70,24 +70,27 @@ class Coefficients(NamedTuple):
     sigma: Tensor  # of the stochastic sampler
 
 # %% ../../nbs/motion/12_schedule.ipynb #f6ffc6b5
-def coefficients(kind: NoiseType, level: Tensor) -> Coefficients:
+def coefficients(
+    kind: NoiseType, level: Tensor, rate: float = 5.0, betas: tuple[float, float] = (0.1, 20.0)
+) -> Coefficients:
     """The coefficients at each of `level`."""
     one, left = torch.ones_like(level), 1 - level
     if kind == "linear":
         alpha, d_alpha, beta, d_beta = level, one, left, -one
         a = 1 / level.clamp(min=0.05)
     elif kind == "exponential":
-        alpha, a = (-5 * left).exp(), 5 * one
-        d_alpha, beta, d_beta = 5 * alpha, 1 - alpha, -5 * alpha
+        alpha, a = (-rate * left).exp(), rate * one
+        d_alpha, beta, d_beta = rate * alpha, 1 - alpha, -rate * alpha
     elif kind == "exponential_rev":
-        beta = (-5 * level).exp()
-        alpha, d_alpha, d_beta = 1 - beta, 5 * beta, -5 * beta
+        beta = (-rate * level).exp()
+        alpha, d_alpha, d_beta = 1 - beta, rate * beta, -rate * beta
         a = d_alpha / alpha.clamp(min=0.05)
     else:
-        gamma, a = 0.1 * left + 9.95 * left**2, 0.05 + 9.95 * left
+        low, rise = betas[0], (betas[1] - betas[0]) / 2
+        gamma, a = low * left + rise * left**2, low / 2 + rise * left
         alpha, beta = (-gamma / 2).exp(), (-(-gamma).expm1()).abs().sqrt()
         d_alpha, d_beta = a * alpha, -a * alpha**2 / beta.clamp(min=0.05)
-    b = -5 * one if kind == "exponential_rev" else d_beta / beta.clamp(min=0.05)
+    b = -rate * one if kind == "exponential_rev" else d_beta / beta.clamp(min=0.05)
     return Coefficients(alpha, d_alpha, beta, d_beta, a, b, (2 * a * (1 if kind == "diffusion" else beta)).sqrt())
 
 # %% ../../nbs/motion/12_schedule.ipynb #f1a76f66
@@ -97,24 +100,30 @@ class Flow:
 
     noise_type: NoiseType = "linear"
     prediction: Prediction = "vel"
+    noise_rate: float = 5.0
+    beta_range: tuple[float, float] = (0.1, 20.0)
+
+    def at(self, level: Tensor) -> Coefficients:
+        """This path's coefficients."""
+        return coefficients(self.noise_type, level, self.noise_rate, self.beta_range)
 
     def noised(self, clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:
         """The frames at that level."""
-        at = coefficients(self.noise_type, level)
+        at = self.at(level)
         return at.alpha * clean + at.beta * noise
 
     def target(self, clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:
         """What the network should say."""
         if self.prediction != "vel":
             return clean if self.prediction == "x0" else noise
-        at = coefficients(self.noise_type, level)
+        at = self.at(level)
         return at.d_alpha * clean + at.d_beta * noise
 
     def step(
         self, x: Tensor, predicted: Tensor, level: Tensor, steps: int, churn: float = 0.0, z: Tensor | None = None
     ) -> Tensor:
         """The frames `1 / steps` cleaner. With standard normal `z`, `churn` scales σ."""
-        at, velocity = coefficients(self.noise_type, level), predicted
+        at, velocity = self.at(level), predicted
         if self.prediction == "x0":
             velocity = predicted * (at.d_alpha - at.b * at.alpha) + at.b * x
         elif self.prediction == "eps":

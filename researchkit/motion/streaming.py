@@ -25,8 +25,23 @@ class Guide:
     def __init__(self, network: Denoiser, encode: Encode, sampler: Sampler, cached: bool = True) -> None:
         self.network, self.encode, self.sampler = network, encode, sampler
         self.memories = [Memory() for _ in network.blocks] if cached and sampler.attention != "full" else []
+        self.cells = getattr(network, "cells", 1)  # tokens in a frame; a user's network need not say
         self.remembered = 0  # frames before this one have their final keys in memory
         self.read: tuple[list[Prompts], ReadText] | None = None
+        self.ages: dict[int, list[int]] = {}  # with `cross_rope`: by frame, each clip's
+
+    def note_ages(self, frame: int, prompts: Prompts, previous: Prompts) -> None:
+        """Count how long each clip's prompt has lasted at a new `frame`."""
+        earlier = self.ages.get(frame - 1, [-1] * len(prompts))
+        self.ages[frame] = [
+            (age + 1) * (new == old) for age, new, old in zip(earlier, prompts, previous, strict=True)
+        ]
+
+    def _ages_between(self, begin: int, end: int) -> Tensor:
+        self.ages = {frame: ages for frame, ages in self.ages.items() if frame >= begin}
+        own = torch.tensor([self.ages[frame] for frame in range(begin, end)]).T
+        null = torch.arange(begin, end).expand_as(own)  # the null prompt lasts from frame 0
+        return torch.cat([own, null][: len(self.sampler.scales)])
 
     def needs_from(self, first: int) -> int:
         """The first frame to compute, when the context begins at `first`."""
@@ -45,10 +60,11 @@ class Guide:
         frames = keys[begin - first :]
         mask = frame_mask(self.sampler.attention, frames, keys, start)
         for memory in self.memories:
-            memory.seek(first, begin)
+            memory.seek(first * self.cells, begin * self.cells)
         both, self.remembered = x.repeat(branches, 1, 1), start
+        ages = {"ages": self._ages_between(begin, end).to(x.device)} if self.sampler.cross_rope else {}
         out = self.network(
-            both, levels[None].to(x.device), frames[None], mask[None], self.read[1], sentence, self.memories
+            both, levels[None].to(x.device), frames[None], mask[None], self.read[1], sentence, self.memories, **ages
         )
         return self.sampler.mix(out[:, start - begin :])
 
@@ -65,6 +81,7 @@ class FeatureStream:
         self.pushed = self.taken = self.step = self.base = self.path_channels = 0
         self.x = torch.empty(0)  # [B, held, channels], from frame `base` on
         self.prompts: list[Prompts] = []
+        self.newest: Prompts = ()
         self.given: dict[int, tuple[Tensor, Tensor]] = {}  # the frame and its noise
         self.free_from, self.ended = 0, False
 
@@ -77,7 +94,10 @@ class FeatureStream:
             raise ValueError("the stream has been flushed" if self.ended else "given frames must come first")
         frame = (noise if path is None else torch.cat([path, noise], dim=1))[:, None]
         self.x = torch.cat([self.x, frame], dim=1) if self.pushed else frame.clone()
+        if self.sampler.cross_rope:
+            self.guide.note_ages(self.pushed, prompts, self.newest or prompts)
         self.prompts.append(prompts)
+        self.newest = prompts
         if given is not None:
             self.given[self.pushed], self.free_from = (given, noise), self.pushed + 1
         self.pushed, self.path_channels = self.pushed + 1, frame.shape[2] - noise.shape[1]

@@ -18,7 +18,7 @@ from .config import MotionConfig
 from .generator import MotionModel
 from .losses import kinematic_matrix, quadratic_error
 from .packing import packed_mask
-from .prompts import Text, bucketed
+from .prompts import Text, ages_of, bucketed
 from .schedule import Flow
 
 # %% ../../nbs/motion/22_wrappers.ipynb #118ef6f6
@@ -36,7 +36,8 @@ class Denoising(Wrapper):
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,  # from prediction and target to [B, N]
     ) -> None:
         super().__init__(model)
-        self.config, self.flow, self.loss = config, Flow(config.noise_type, config.prediction), loss
+        self.config, self.loss = config, loss
+        self.flow = Flow(config.noise_type, config.prediction, config.noise_rate, config.beta_range)
         self.register_buffer("kinematics", kinematics, persistent=False)
 
     def error(self, predicted: Tensor, target: Tensor) -> Tensor:
@@ -69,7 +70,8 @@ class Denoising(Wrapper):
             packed_mask(frames, clips["group"], clips["sees"]),
             model.network.read(sentences),
         )
-        predicted = model.network(x, levels, frames, mask, text, clips["sentence"][rows, frames])
+        ages = {"ages": ages_of(clips["sentence"])[rows, frames]} if self.config.cross_rope else {}
+        predicted = model.network(x, levels, frames, mask, text, clips["sentence"][rows, frames], **ages)
         return predicted.float(), self.flow.target(clean, noise, levels[..., None])
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:

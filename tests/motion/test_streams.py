@@ -24,20 +24,36 @@ NOISES, PREDICTIONS = ["linear", "exponential", "exponential_rev", "diffusion"],
 
 def random_model(channels=263, **changes):
     config = MotionConfig(text_encoder="words", band=3, representation="humanml3d263", fps=20).updated(changes)
-    network = random_denoiser(channels, path_channels=3 * config.follow_path)
+    network = random_denoiser(
+        channels,
+        path_channels=3 * config.follow_path,
+        spatial_shape=config.spatial_shape,
+        rope_split=config.rope_split,
+    )
     return MotionModel(describe(config, channels, 64, T_POSE), network)
 
 
 MODEL = random_model(6)
+MODELS = st.sampled_from([MODEL, random_model(6, spatial_shape=(2, 3), rope_split=(2, 1, 1))])
 
 
 @settings(max_examples=20)
-@given(st.integers(1, 16), st.integers(1, 5), st.integers(1, 5), st.sampled_from(PREDICTIONS), st.integers(0, 99))
-def test_packed_windows_give_the_loss_of_separate_passes(frames, band, windows, prediction, seed):
+@given(
+    st.integers(1, 16),
+    st.integers(1, 5),
+    st.integers(1, 5),
+    st.sampled_from(PREDICTIONS),
+    st.integers(0, 99),
+    MODELS,
+    st.booleans(),
+)
+def test_packed_windows_give_the_loss_of_separate_passes(
+    frames, band, windows, prediction, seed, model, cross_rope
+):
     rng, flow = np.random.default_rng(seed), Flow("linear", prediction)
     clean, noise = torch.tensor(rng.normal(size=(2, frames, 6))).float()
     clocks, sentence = draw_clocks(frames, band, windows, rng), torch.tensor(np.sort(rng.integers(2, size=frames)))
-    text, errors = MODEL.network.read(MODEL.text_of([["walk on", "stop"]])), []
+    text, errors = model.network.read(model.text_of([["walk on", "stop"]])), []
     for clock in clocks:
         start, end = band_at(clock, frames, band)
         numbers = torch.arange(end)
@@ -47,12 +63,16 @@ def test_packed_windows_give_the_loss_of_separate_passes(frames, band, windows, 
             flow.noised(clean[:end], noise[:end], levels[:, None]),
             frame_mask("partial", numbers, numbers, start),
         )
-        out = MODEL.network(x[None], levels[None], numbers[None], mask[None], text, sentence[None, :end])[0]
+        ages = numbers - sentence[:end] * (sentence == 0).sum()
+        more = {"ages": ages[None]} if cross_rope else {}
+        out = model.network(x[None], levels[None], numbers[None], mask[None], text, sentence[None, :end], **more)[0]
         errors.append((out - flow.target(clean[:end], noise[:end], levels[:, None]))[start:])
     clips = {name: torch.tensor(value)[None] for name, value in pack(frames, band, clocks)._asdict().items()}
     clips |= {"features": clean[None], "noise": noise[None], "sentence": sentence[None], "weight": torch.ones(1)}
     clips |= {"levels": clips["levels"].float(), "texts": [["walk on", "stop"]]}
-    packed = Denoising(MODEL, MotionConfig(prediction=prediction))({"samples": clips})["denoising"].total
+    packed = Denoising(model, MotionConfig(prediction=prediction, cross_rope=cross_rope))({"samples": clips})[
+        "denoising"
+    ].total
     torch.testing.assert_close(packed, torch.cat(errors).square().mean())
 
 
@@ -64,16 +84,23 @@ def test_packed_windows_give_the_loss_of_separate_passes(frames, band, windows, 
     st.sampled_from(["partial", "causal", "full"]),
     st.sampled_from([1.0, 2.5]),
     st.sampled_from([0.0, 0.5]),
+    MODELS,
+    st.booleans(),
 )
-def test_cached_streaming_equals_offline_sampling(prompts, clock, flow, attention, guidance, churn):
+def test_cached_streaming_equals_offline_sampling(
+    prompts, clock, flow, attention, guidance, churn, model, cross_rope
+):
     def kicks(step, count):
         return torch.randn(count, 6, generator=torch.Generator().manual_seed(step))
 
-    sampler, noise = Sampler(clock, flow, attention, guidance, None, 10, churn), kicks(999, len(prompts))
-    stream = FeatureStream(Guide(MODEL.network, MODEL.encode, sampler), lambda *key: kicks(*key)[None])
+    sampler, noise = (
+        Sampler(clock, flow, attention, guidance, None, 10, churn, cross_rope),
+        kicks(999, len(prompts)),
+    )
+    stream = FeatureStream(Guide(model.network, model.encode, sampler), lambda *key: kicks(*key)[None])
     out = [stream.push((text,), frame[None]) for text, frame in zip(prompts, noise, strict=True)]
     assert sum(piece.shape[1] for piece in out) == max(len(prompts) - clock.band + 1, 0)
-    expected = sample(MODEL.network, MODEL.encode, sampler, prompts, noise, kicks=kicks)
+    expected = sample(model.network, model.encode, sampler, prompts, noise, kicks=kicks)
     torch.testing.assert_close(torch.cat([*out, stream.flush()], 1)[0], expected, atol=1e-3, rtol=1e-3)
 
 
@@ -138,3 +165,29 @@ def test_what_a_stream_holds_is_bounded(run):
         assert np.isfinite(stream.push(f"sentence {number // 7}")).all()
         sizes.append(held())
     assert np.array_equal(np.max(sizes[:100], 0), np.max(sizes[1000:], 0))
+
+
+@pytest.mark.parametrize("noise_type", NOISES[1:])
+def test_a_path_follows_its_constants(noise_type):
+    flow, level = Flow(noise_type, "vel", 3.0, (0.5, 8.0)), torch.tensor([0.3, 0.6], dtype=torch.float64)
+    table = torch.linspace(0.5 / 10_000, 8 / 10_000, 10_000, dtype=torch.float64)
+    alpha = {
+        "exponential": (-3 * (1 - level)).exp(),
+        "exponential_rev": 1 - (-3 * level).exp(),
+        "diffusion": (1 - table).cumprod(0).sqrt()[[6999, 3999]],
+    }
+    at, later = flow.at(level), flow.at(level + 1e-7)
+    torch.testing.assert_close(at.alpha, alpha[noise_type], atol=1e-3, rtol=0)
+    slopes = torch.stack([later.alpha - at.alpha, later.beta - at.beta]) / 1e-7
+    torch.testing.assert_close(torch.stack([at.d_alpha, at.d_beta]), slopes, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"cross_rope": True}, {"rope_split": (1, 1, 0)}, {"noise_rate": 2}, {"extra_frames": 2}]
+)
+def test_a_stored_setting_reaches_the_sampler(change):
+    plain, changed = (
+        random_model(6, noise_type="exponential", **own).generate([["walk on"] * 6], [0], SamplingOptions())
+        for own in ({}, change)
+    )
+    assert plain.shape == changed.shape and np.abs(plain - changed).max() > 1e-3

@@ -190,3 +190,41 @@ def test_import_round_trips_a_model_with_its_average_and_loss(train, gaits, tmp_
         torch.save(content, file)
         outcome = cli("motion", "import", file, *flags, "--out", tmp_path / "bad")
         assert outcome.status == 2 and expected in outcome.err and "last.ckpt" in outcome.err
+
+
+def test_a_grid_of_tokens_trains_and_is_imported(train, tmp_path):
+    for name in ("new_joint_vecs", "texts"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+    for number in range(4):
+        np.save(
+            tmp_path / "data" / "new_joint_vecs" / f"{number}.npy",
+            np.random.default_rng(number).normal(size=(9, 138)),
+        )
+        (tmp_path / "data" / "texts" / f"{number}.txt").write_text("walk#walk/VERB#0#0")
+    own = ("--spatial-shape", 2, 3, "--rope-split", 2, 1, 1, "--cross-rope", "--prediction", "x0")
+    succeed(train(tmp_path / "data", tmp_path / "run", *own, "--no-standardise-text", "--no-band-tail"))
+    model = rk.load(tmp_path / "run")
+    state = {f"model.{key}": value for key, value in model.network.state_dict().items()}
+    assert state["model.patch_embedding.weight"].shape == (16, 23)
+    torch.save({"state_dict": state | {"mean": model.mean, "std": model.std}}, file := tmp_path / "last.ckpt")
+    succeed(
+        cli(
+            "motion",
+            "import",
+            file,
+            *own,
+            "--heads",
+            2,
+            "--band",
+            2,
+            "--text-encoder",
+            "words",
+            "--out",
+            tmp_path / "in",
+        )
+    )
+    np.testing.assert_array_equal(
+        rk.load(tmp_path / "in").predict("walk", 0.2).features, model.predict("walk", 0.2).features
+    )
+    refused = train(tmp_path / "data", tmp_path / "other", "--spatial-shape", 2, 2)
+    assert refused.status == 2 and "must divide the 138 channels" in refused.err
