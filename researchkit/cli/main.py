@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.metadata import entry_points
+from itertools import takewhile
 from typing import Any
 
 from .. import __version__
@@ -28,17 +29,19 @@ VERBS = {
     "prepare": "build the caches that training needs",
     "export": "write a self-contained model folder",
     "import": "write a model folder from the original project's checkpoint",
+    "translate": "print the config that equals the original script's command line",
 }
 _FUNCTIONS = {"eval": "evaluate", "import": "import_original"}  # where Python has taken the verb's name
 _PARALLEL = ("train", "eval", "prepare")
-_COMMANDS = ("demo", "sweep", "compare")  # which belong to no one recipe
+_COMMANDS = ("demo", "sweep", "compare", "doctor")  # which belong to no one recipe
 
 
 def _usage(recipes: Sequence[str]) -> str:
-    verbs = "\n".join(f"  {verb:<9}{summary}" for verb, summary in VERBS.items())
+    verbs = "\n".join(f"  {verb:<11}{summary}" for verb, summary in VERBS.items())
     return (
         "usage: researchkit RECIPE VERB [flags]\n       researchkit demo [RECIPE|all] --out DIR\n"
-        "       researchkit sweep SWEEP.yaml --out DIR\n       researchkit compare RUN...\n\n"
+        "       researchkit sweep SWEEP.yaml --out DIR\n       researchkit compare RUN...\n"
+        "       researchkit doctor\n\n"
         f"recipes: {', '.join(recipes)}\n\nverbs:\n{verbs}\n\n"
         "Add --help after a verb for its flags. On several processes:\n"
         "  torchrun --nproc-per-node N -m researchkit RECIPE train ..."
@@ -84,6 +87,10 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
         from researchkit.cli import experiments
 
         return experiments.sweep(arguments[1:]) if name == "sweep" else experiments.compare(arguments[1:])
+    if name == "doctor":
+        from researchkit.cli.doctor import doctor
+
+        return doctor(arguments[1:])
     if name != "demo" and verb not in VERBS:
         raise unknown_name("verb", verb, VERBS)
     parallel = verb in _PARALLEL or (verb == "predict" and name != "demo" and _predicts_in_parallel(name))
@@ -92,14 +99,13 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
     if not parallel:
         os.environ.pop("WORLD_SIZE", None)
 
-    from researchkit.cli import verbs
+    from researchkit.cli import translate, verbs
     from researchkit.engine.recipe import find_recipe
 
-    facts: dict[str, Any] = (
-        verbs.demo(recipes, arguments[1:])
-        if name == "demo"
-        else getattr(verbs, _FUNCTIONS.get(verb, verb))(find_recipe(name), arguments[2:])
-    )
+    if name == "demo":
+        return verbs.demo(recipes, arguments[1:])
+    function = getattr(translate if verb == "translate" else verbs, _FUNCTIONS.get(verb, verb))
+    facts: dict[str, Any] = function(find_recipe(name), arguments[2:])
     return facts
 
 # %% ../../nbs/cli/02_main.ipynb #c33babd1
@@ -113,8 +119,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments or (arguments[0] not in _COMMANDS and {"-h", "--help"} & set(arguments[:2])):
         print(_usage(recipes))
         return 0
+    as_json = "--json" in takewhile("--".__ne__, arguments)  # what follows a -- is another script's
     try:
-        with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
             facts = _carry_out(arguments, recipes)
     except BrokenPipeError:
         return 1  # as when the help is piped into `head`
@@ -130,5 +137,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.environ.get("RANK", "0") == "0":
         lines = [f"{name}: {_readable(value)}" for name, value in facts.items()]
         text = facts.text if isinstance(facts, Worded) else "\n".join(lines)
-        print(json.dumps(facts) if "--json" in arguments else text.encode(errors="backslashreplace").decode())
+        print(json.dumps(facts) if as_json else text.encode(errors="backslashreplace").decode())
     return facts.status if isinstance(facts, Worded) else 0

@@ -46,6 +46,7 @@ from researchkit.encoder.heads import (
 from .inspection import inspect_sets
 from .margins import Margin
 from .optimizer import RowAdamW
+from .original import ONEVISION
 from .patches import Tokens
 from .pictures import fed_picture, neighbours_picture, still_of
 from .prediction import write_features
@@ -151,6 +152,7 @@ def show_batch(batch: Batch, sets: list[ReadySet], max_n: int) -> None:
 class _Verbs(Recipe[EncoderConfig]):
     name, config_class, presets = "encoder", EncoderConfig, PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    original = ONEVISION
     predicts_in_parallel = True
     contracts = {
         "model": "model(patches [B, N, values], positions [B, N, 3]) -> [B, hidden_size]",

@@ -28,6 +28,7 @@ from .feeds import Feed
 from .loader import Batch
 from .optimizers import Treatment, build_optimizer, parameter_groups
 from .state import load_weights
+from .translation import Script
 from .world import World
 from .wrapper import Wrapper
 from ..show.panels import View
@@ -140,6 +141,7 @@ class _Verbs:
     predict_options: ClassVar[type[Settings]] = Settings  # the flags of the `predict` verb
     eval_options: ClassVar[type[Settings]] = Settings
     import_options: ClassVar[type[Settings]] = Settings
+    original: ClassVar[Script | None] = None  # the script whose commands `translate` reads
     predicts_in_parallel: ClassVar[bool] = False  # whether all of torchrun's processes call `write_prediction`
     contracts: ClassVar[Mapping[str, str]] = {}  # what a user's model, loss, metrics and dataset must be like
     companions: ClassVar[Mapping[str, Companion]] = {}  # by the name of their folder in an export

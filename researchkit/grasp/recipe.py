@@ -43,6 +43,7 @@ from .encoders import TimmImage
 from .evaluation import evaluate
 from .labels import open_scene
 from .maps import decode_maps
+from .original import CROG
 from .prediction import write_prediction
 from .scenes import draw_grasps
 from .survey import Survey, inspect_data, survey, write_shards
@@ -122,6 +123,7 @@ def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Pict
 # %% ../../nbs/grasp/20_recipe.ipynb #8046f170
 class _Verbs(Recipe[GraspConfig]):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    original = CROG
     companions = {"text_encoder": Companion(("architecture", "text_encoder"))}
     contracts = {
         "model": "model(uint8 images [B, 3, H, W], Q sentences, owners [Q], depth) -> [Q, maps, H / 4, W / 4]",

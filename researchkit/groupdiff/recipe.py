@@ -37,6 +37,7 @@ from .generator import Generator, make_process, sampling_unit
 from .inspection import inspect_folders, inspect_latents
 from .mar_generator import MARGenerator
 from .mar_wrappers import MaskedFeed, MaskedLoss
+from .original import GROUPDIFF
 from .preparation import Prepared, prepare_data
 from .reference import Extractor, Reference
 from .samplers import EpochPlan, GroupedPass
@@ -80,6 +81,7 @@ class _Verbs(Recipe[GroupDiffConfig]):
     config_class = GroupDiffConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    original = GROUPDIFF
     companions = {"autoencoder": Companion(("tokenizer", "name"), "vae")}
     contracts = {
         "model": "model(x_t [B, C, H, W], t, labels, slots, groups) -> [B, C, H, W], with 2C channels for DiT",

@@ -37,6 +37,7 @@ from .feed import MotionFeed
 from .gaits import write_gaits
 from .generator import IMPLIED, INHERITED, MotionModel, describe
 from .inspection import clips_picture, inspect_data, write_humanml3d
+from .original import FLOOD_DIFFUSION
 from .prediction import write_prediction
 from .prompts import open_encoder
 from .smpl import read_array
@@ -174,6 +175,7 @@ class MotionRecipe(_MotionData):
     config_class = MotionConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    original = FLOOD_DIFFUSION
     companions = {"text_encoder": Companion(("text_encoder",))}
     contracts = _CONTRACTS
 

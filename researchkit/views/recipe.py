@@ -34,6 +34,7 @@ from .discs import write_discs
 from .evaluation import evaluate
 from .frames import to_pixels
 from .inspection import inspect_scenes
+from .original import RAYDER
 from .prediction import write_prediction
 from .synthesizer import ARCHITECTURE, Synthesizer, describe
 from .widgets import scene_views
@@ -51,6 +52,7 @@ class _Verbs(Recipe[ViewsConfig]):
     config_class = ViewsConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
+    original = RAYDER
     contracts = {
         "model": "a module like ViewNetwork: estimate(frames [B, T, H, W, 3]) -> (Cameras, states), "
         "and model(inputs, cameras, states) -> [B, targets, H, W, 3]",
