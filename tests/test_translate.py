@@ -568,3 +568,35 @@ def test_a_mistake_gets_one_message(command, message):
 def test_an_unknown_option_can_be_left_out_on_purpose():
     printed = succeed(cli("views", "translate", "--ignore", "json", "--", "--json")).out
     assert "json: it was named in --ignore" in printed and yaml.safe_load(printed)["preset"] == "B"
+
+
+SMALL = {
+    "encoder": (
+        "--list_batch_sizes 2 --backward_passes_per_step 2 --image_size 28 --image_size_video 28 --target_num 8",
+        "--hidden-size 32 --num-attention-heads 1 --num-hidden-layers 1 --intermediate-size 8 --teacher pixels",
+    ),
+    "groupdiff": (
+        "--model DiT_base --batch_size 4 --num_max_sample 2 --img_size 8 --patch_size 4"
+        " --tokenizer pixels --num_sampling_steps 2",
+        "--width 8 --depth 1 --heads 1",
+    ),
+    "grasp": (
+        "--opts batch_size 4 input_size 64 word_dim 16 vis_dim 16 fpn_out 8,16,16 num_layers 1"
+        " dim_ffn 8 scheduler_type StepLR",
+        "--image-width 4 --image-layers 1 1 1 1 --vocabulary 99 --text-width 16 --text-layers 1",
+    ),
+    "views": ("--model XS --size 16 --num-frames 2 --fps 4 --max-val-steps 1", "--width 64 --depth 1"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reference", [(), ("--reference",)], ids=["corrected", "reference"])
+@pytest.mark.parametrize("recipe", SMALL)
+def test_a_translation_trains(recipe, reference, tmp_path):
+    (old, smaller), data = SMALL[recipe], find_recipe(recipe).example(tmp_path / "data").data
+    (file := tmp_path / "new.yaml").write_text(
+        succeed(cli(recipe, "translate", *reference, "--", *old.split())).out
+    )
+    brief = ("--data", data, "--out", tmp_path / "run", "--steps", 2, "--log-every", 1, "--workers", 0)
+    succeed(cli(recipe, "train", "--config", file, *brief, *smaller.split()))
+    assert list(column(tmp_path / "run", "loss")) == [1, 2]

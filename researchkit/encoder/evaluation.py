@@ -18,7 +18,6 @@ from torch import Tensor
 from ..core.caches import ArrayCache
 from ..core.errors import Unreadable, UserError
 from ..core.progress import reporting
-from .clusters import Workshop
 from .config import DataSet, EvalOptions
 from .datasets import OpenSet, leaving_out, open_entry, require_labels, with_limit
 from .embedder import Embedder
@@ -29,6 +28,7 @@ from .preparation import score_cache, with_failures
 from .probes import knn_labels, train_probe
 from .stores import Samples
 from ..engine.opening import refuse_inside_data
+from ..engine.workshop import Workshop
 from ..engine.world import World
 from ..media.splits import NOTHING_HELD_OUT
 from ..media.tables import write_table

@@ -16,7 +16,7 @@ import numpy as np
 from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
 from ..core.randomness import keyed_rng
-from .clusters import Teacher, Workshop, cluster_labels
+from .clusters import Teacher, cluster_labels
 from .config import EncoderConfig
 from .datasets import OpenSet
 from .inputs import Inputs, score_video
@@ -24,6 +24,7 @@ from .selection import Scores
 from .stores import Samples
 from ..engine.feeds import check_unreadable
 from ..engine.plans import limited
+from ..engine.workshop import Workshop
 from ..media.contents import content_digest
 from ..media.file_lists import FileList
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from .centres import read_centres
-from .clusters import Teacher, Workshop
+from .clusters import Teacher
 from researchkit.encoder.config import (
     PRESETS,
     TINY_WITH_VIDEO,
@@ -59,6 +59,7 @@ from ..engine.loader import Batch
 from ..engine.optimizers import Treatment, parameter_groups
 from ..engine.recipe import Conversion, Example, Extras, Inspection, Parts, Picture, Recipe
 from ..engine.state import load_weights
+from ..engine.workshop import Workshop
 from ..engine.world import World, join_world
 from ..engine.wrapper import Wrapper
 from ..show.grids import show_images

@@ -20,8 +20,8 @@ from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import UserError, unknown_name
 from ..core.files import atomic_file, checksum, sweep_partials
 from ..core.locks import exclusive_lock
+from .caches import FeatureCache
 from .faiss_search import FAISS_KINDS, FaissSearch, build_index, read_index, write_index
-from .prepare import FeatureCache
 
 # %% ../../nbs/groupdiff/09_neighbours.ipynb #7d247b3e
 class _ExactSearch:

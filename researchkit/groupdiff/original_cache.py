@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..core.errors import Unreadable, UserError, unknown_name
-from .prepare import FeatureCache, store_features
+from .caches import FeatureCache, store_features
 from ..media.contents import content_digest
 from ..media.file_lists import FileList, PackedStrings
 

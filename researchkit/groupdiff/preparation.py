@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import UserError
+from ..engine.workshop import Workshop
 from ..engine.world import World
+from .caches import LatentCache, feature_cache, latent_cache
 from .data import Data
 from .neighbours import claim_groups, neighbour_table
 from .original_cache import OriginalCache
-from .prepare import LatentCache, feature_cache, latent_cache
 from .samplers import ByClass, Grouping, Indices
 from .sources import Clean, Source
 from .tokenizers import as_sequence, open_tokenizer
@@ -90,8 +91,8 @@ def _encode(data: Data, world: World) -> Prepared:
                 f"images of size {size} give latents of size {side}; choose a --patch-size that divides it"
             )
         for split in [split for split in sources if len(data.files[split])]:
-            where = (config.cache_dir, world.device, world.rank, world.size, config.decoding_threads)
-            cache = latent_cache(data.files[split], size, tokenizer, *where)
+            shop = Workshop(config.cache_dir, world)
+            cache = latent_cache(data.files[split], size, tokenizer, shop, config.decoding_threads)
             sources[split], prepared.caches[f"{split} latents"] = LatentSource(cache, data.files[split]), cache.path
     latents = prepared.caches.get("train latents")
     prepared.fingerprints |= {
@@ -108,8 +109,8 @@ def _find_neighbours(data: Data, world: World, prepared: Prepared) -> ByNeighbou
         features = train.feature_cache(name, config.cache_dir, world.rank, world.size)
         rows, listed = train.rows, train.listed
     elif data.files:
-        where = (config.cache_dir, world.device, world.rank, world.size, config.decoding_threads)
-        features = feature_cache(data.files["train"], open_encoder(name), *where)
+        shop = Workshop(config.cache_dir, world)
+        features = feature_cache(data.files["train"], open_encoder(name), shop, config.decoding_threads)
     else:
         raise UserError(
             "features are cached from files; give data=FOLDER in place of your dataset, or group by class"

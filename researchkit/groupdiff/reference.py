@@ -18,10 +18,10 @@ from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import UserError
 from ..engine.logs import log
 from ..engine.world import World
+from .caches import Crops
 from .decoder import Images
 from .inception import Inception, WeightsUnavailable, fetch_inception_weights
 from .metrics import Statistics, read_statistics
-from .prepare import Crops
 from ..layers.frechet import Moments
 from ..layers.image_features import ENCODERS, open_encoder
 from ..layers.pretrained import fingerprint_of

@@ -8,7 +8,7 @@ from PIL import Image
 from support import cli
 
 from researchkit.core.randomness import keyed_rng
-from researchkit.encoder.clusters import Teacher, Workshop
+from researchkit.encoder.clusters import Teacher
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.datasets import find_sets, open_sets
 from researchkit.encoder.feeds import PatchFeed
@@ -16,6 +16,7 @@ from researchkit.encoder.lists import read_list
 from researchkit.encoder.patches import random_box
 from researchkit.encoder.preparation import prepare_set
 from researchkit.encoder.stores import ShardStore
+from researchkit.engine.workshop import Workshop
 from researchkit.engine.world import World
 from researchkit.media.shards import ShardWriter
 
