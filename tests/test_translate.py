@@ -553,6 +553,8 @@ def test_a_nested_file_with_references_trains_and_keeps_its_key_to_itself(tmp_pa
         ("grasp -- --opts epochs", "pairs of KEY VALUE"),
         ("grasp -- --opts scheduler_type Cosine", "unknown scheduler_type 'Cosine' in --opts"),
         ("grasp -- --config absent.yaml", "absent.yaml"),
+        ("grasp -- --config", "needs a file"),
+        ("motion -- --override 'dirs={deps: &a [*a]}'", "has an alias"),
         ("motion -- --override seed", "key=value"),
         ("motion -- --override trainer.devices=auto", "give --processes"),
         ("motion -- --override exp_name=${exp_name}", "refers to itself"),
@@ -563,6 +565,11 @@ def test_a_mistake_gets_one_message(command, message):
     recipe, *arguments = shlex.split(command)
     done = cli(recipe, "translate", *arguments)
     assert (done.status, done.out) == (2, "") and message in done.err
+
+
+def test_a_repeated_flag_is_noted():
+    found = cli("views", "translate", "--json", "--", "--data-path", "/a", "--data-path", "/b").json()
+    assert found["config"]["data"] == ["/b"] and "more than once" in found["notes"]["data-path"]
 
 
 def test_an_unknown_option_can_be_left_out_on_purpose():

@@ -54,6 +54,8 @@ def flattened(name: str, value: Any, where: str) -> Iterator[Given]:
 # %% ../../nbs/engine/27a_old_commands.ipynb #12cb9d97
 def take_config(flags: list[Given]) -> list[Given]:
     """Remove `--config` from `flags`, and return the keys of its file."""
+    if Given("config", True) in flags:
+        raise UserError("--config needs a file")
     files = take_words(flags, "config")
     return [key for file in files for key in flattened("", read_yaml(Path(file).expanduser()), file)]
 

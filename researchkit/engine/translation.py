@@ -7,6 +7,7 @@ __all__ = ['Rule', 'Script', 'chosen', 'Translation', 'translate']
 
 # %% ../../nbs/engine/28_translation.ipynb #6036fc1b
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,11 +74,10 @@ def translate(
     ignore: Sequence[str] = (),  # options to leave out
 ) -> Translation:
     """The run of ours that equals the original's."""
-    table, values = (
-        [*script.options, *unused("it was named in --ignore", *ignore)],
-        script.read(split_flags(arguments)),
-    )
-    old = OldOptions(table, by_option(table, values), processes)
+    table, flags = [*script.options, *unused("it was named in --ignore", *ignore)], split_flags(arguments)
+    old = OldOptions(table, by_option(table, script.read(flags)), processes)
+    for name, uses in Counter(flag.name for flag in flags).items():
+        old.notes |= {name: "it is given more than once, and the last counts"} if uses > 1 else {}
     settings = {option.setting: old[option.name] for option in script.options if option.setting}
     for rule in script.rules:
         settings |= rule(old)

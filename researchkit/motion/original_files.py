@@ -6,6 +6,7 @@
 __all__ = ['filled', 'read_keys']
 
 # %% ../../nbs/motion/32a_original_files.ipynb #6649fb02
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +22,12 @@ def _override(word: str) -> list[Given]:
     name, equals, text = word.partition("=")
     if not equals:
         raise UserError("--override takes words of the form key=value, and one has no =")
+    if not text.startswith(("[", "{")):
+        return [Given(name, None if text == "null" else text, "--override")]
     try:
-        value = yaml.safe_load(text) if text.startswith(("[", "{")) or text == "null" else text
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+            raise UserError(f"the value of {name} in --override has an alias; write it out")
+        value = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"the value of {name} in --override is not a YAML list or section") from error
     return list(flattened(name, value, "--override"))
@@ -31,26 +36,26 @@ def _override(word: str) -> list[Given]:
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
 
-def filled(value: Any, keys: Mapping[str, Any], inside: tuple[str, ...] = ()) -> Any:
+def filled(value: Any, keys: Mapping[str, Any]) -> Any:
     """`value` with its references replaced."""
+    followed = itertools.count()
 
     def follow(match: re.Match[str]) -> Any:
-        if match[1] in inside or len(inside) > 8:
-            raise UserError(f"{match[0]} refers to itself, or through too many other keys")
-        return filled(keys[match[1]], keys, (*inside, match[1])) if match[1] in keys else match[0]
+        if next(followed) == 100:
+            raise UserError(f"{match[0]} refers to itself, or the value needs more than 100 references")
+        return fill(keys[match[1]]) if match[1] in keys else match[0]
 
-    if isinstance(value, list):
-        return [filled(item, keys, inside) for item in value]
-    if isinstance(value, dict):
-        return {name: filled(item, keys, inside) for name, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    if whole := _REFERENCE.fullmatch(value):
-        return follow(whole)
-    text = _REFERENCE.sub(lambda match: str(follow(match)), value)
-    if len(text) > 10_000:
-        raise UserError("a value grows past 10,000 characters as its references are filled in")
-    return text
+    def fill(part: Any) -> Any:
+        if isinstance(part, list):
+            return [fill(item) for item in part]
+        if isinstance(part, dict):
+            return {name: fill(item) for name, item in part.items()}
+        if not isinstance(part, str):
+            return part
+        whole = _REFERENCE.fullmatch(part)
+        return follow(whole) if whole else _REFERENCE.sub(lambda match: str(follow(match)), part)
+
+    return fill(value)
 
 # %% ../../nbs/motion/32a_original_files.ipynb #3dbbfec3
 def read_keys(flags: list[Given], secret: str) -> list[Given]:
@@ -64,6 +69,6 @@ def read_keys(flags: list[Given], secret: str) -> list[Given]:
     for key in keys.values():
         try:
             found.append(key._replace(value=filled(key.value, values)))
-        except UserError as error:
+        except (UserError, RecursionError) as error:
             raise UserError(f"{key.name} in {key.where}: {error}") from error
     return found
