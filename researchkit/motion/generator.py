@@ -36,7 +36,7 @@ INHERITED = (
     *("representation", "fps", "corrected", "guidance", "cross_rope", "noise_rate", "beta_range"),
 )
 # What a description that was stored without these settings means.
-IMPLIED = {"cross_rope": False, "noise_rate": 5.0, "beta_range": (0.1, 20.0), "extra_frames": 0}
+IMPLIED: dict[str, Any] = {"cross_rope": False, "noise_rate": 5.0, "beta_range": (0.1, 20.0), "extra_frames": 0}
 IMPLIED |= {"spatial_shape": (1, 1), "rope_split": (1, 0, 0)}
 
 
