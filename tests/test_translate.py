@@ -462,6 +462,16 @@ def test_the_printed_command_and_the_printed_file_are_the_same_run(recipe, tmp_p
     )
 
 
+@pytest.mark.parametrize("recipe", ROWS)
+def test_the_printed_import_gets_as_far_as_reading_the_checkpoint(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("-old one.pt").write_text("no weights")
+    option = next(row[0] for row in ROWS[recipe] if "init_from" in (row[2] or ()))
+    found = cli(recipe, "translate", "--json", "--", *words(recipe, option, "'-old one.pt'")).json()
+    done = cli(*shlex.split(found["commands"][0])[1:])
+    assert done.status == 2 and done.err.startswith("error: ") and "-old one.pt" in done.err
+
+
 def test_several_data_sets_go_through_the_file(tmp_path):
     printed = succeed(
         cli("encoder", "translate", "--", "--list_datasets", "a/b", "c", "--list_batch_sizes", 6, 2)

@@ -187,7 +187,9 @@ def test_a_path_follows_its_constants(noise_type):
 )
 def test_a_stored_setting_reaches_the_sampler(change):
     plain, changed = (
-        random_model(6, noise_type="exponential", **own).generate([["walk on"] * 6], [0], SamplingOptions())
+        random_model(6, noise_type="exponential", prediction="x0", **own).generate(
+            [["walk on"] * 6], [0], SamplingOptions()
+        )
         for own in ({}, change)
     )
     assert plain.shape == changed.shape and np.abs(plain - changed).max() > 1e-3
