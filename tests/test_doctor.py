@@ -14,6 +14,7 @@ from support import cli
 from researchkit.cli import doctor
 
 
+@pytest.mark.slow
 def test_a_sound_machine_has_no_problems():
     report = cli("doctor", "--json").json()
     assert report["problems"] == [] and report["communication"]["gloo"] is True

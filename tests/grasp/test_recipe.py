@@ -357,6 +357,7 @@ def test_fine_tuning_takes_another_image_encoder(make, tmp_path):
     assert learn.validate()["val/loss"] > 0
 
 
+@pytest.mark.slow
 def test_a_step_schedule_can_count_epochs(make, tmp_path):
     make(tmp_path, limit=8, steps=5, lr=1e-4, schedule="step", warmup_steps=0, decay_every_epochs=2).run()
     assert list(column(tmp_path, "lr").values()) == pytest.approx([1e-4] * 4 + [1e-5])

@@ -192,6 +192,7 @@ def test_import_round_trips_a_model_with_its_average_and_loss(train, gaits, tmp_
         assert outcome.status == 2 and expected in outcome.err and "last.ckpt" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_grid_of_tokens_trains_and_is_imported(train, tmp_path):
     for name in ("new_joint_vecs", "texts"):
         (tmp_path / "data" / name).mkdir(parents=True)
