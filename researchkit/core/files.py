@@ -110,7 +110,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read a record of `kind` whose format is `version` or older."""
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     ours = isinstance(record, dict) and record.get("format") == f"researchkit {kind}"
     if not ours or not isinstance(record.get("format_version"), int):

@@ -11,23 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import UserError, unknown_name
 from ..engine.checkpoints import Checkpoint, list_checkpoints
+from ..media.arrays import read_npy
 from ..media.weights import read_weights, strip_wrappers
 
 # %% ../../nbs/encoder/24_centres.ipynb #0054ec25
 def _read_table(path: Path) -> Any:
     if path.suffix.lower() == ".npy":
-        try:
-            table = np.load(path, mmap_mode="r", allow_pickle=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(
-                f"cannot read centres from {path}: {getattr(error, 'strerror', None) or error}"
-            ) from error
+        table: Any = read_npy(path, mapped=True)
     else:
         table = strip_wrappers(read_weights(path, lone="weight")).get("weight")
     if getattr(table, "ndim", 0) != 2:

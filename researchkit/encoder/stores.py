@@ -7,7 +7,6 @@ __all__ = ['digest_of', 'Store', 'FileStore', 'PackedStore', 'ShardStore', 'Reco
 
 # %% ../../nbs/encoder/10_stores.ipynb #0b863242
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,13 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..core.documents import parse_json
 from ..core.errors import Unreadable, UserError
+from ..core.text import decode_text
 from .codec import ArrayVideo, Clip
 from .patches import Indices, Pixels
 from ..engine.world import World
 from ..media.contents import content_digest
 from ..media.file_lists import FileList, PackedStrings
 from ..media.images import IMAGE_SUFFIXES, read_image
+from ..media.paths import size_of
 from ..media.recordio import RecordFile
 from ..media.shards import ShardIndex
 from ..media.video import VIDEO_SUFFIXES, Video
@@ -89,7 +91,7 @@ class PackedStore(Store):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.holders = list(paths)  # the file for each of `sizes`
-        self.files = FileList.of([(path.name, str(path), path.stat().st_size, 0) for path in paths])
+        self.files = FileList.of([(path.name, str(path), size_of(path), 0) for path in paths])
 
     @abstractmethod
     def labels(self, row: int) -> list[float]:
@@ -123,8 +125,10 @@ class ShardStore(PackedStore):
     def labels(self, row: int) -> list[float]:
         try:
             if member := self.member(row, [".cls"]):
-                return [float(word) for word in self.index.read(row, member).replace(b",", b" ").split()]
-            facts = json.loads(self.index.read(row, member)) if (member := self.member(row, [".json"])) else {}
+                words = decode_text(self.index.read(row, member), self.where(row)).replace(",", " ").split()
+                return [float(word) for word in words]
+            member = self.member(row, [".json"])
+            facts = parse_json(self.index.read(row, member), self.where(row)) if member else {}
         except ValueError as error:
             raise Unreadable(self.where(row), f"its .{member} member cannot be read: {error}") from error
         found = facts.get("labels", facts.get("label", [])) if isinstance(facts, dict) else []

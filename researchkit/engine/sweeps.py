@@ -6,10 +6,10 @@
 __all__ = ['Point', 'point_name', 'plan_sweep']
 
 # %% ../../nbs/engine/25_sweeps.ipynb #4a8a0d6e
-import glob
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ from typing import Any
 
 from ..core.config import Settings, read_yaml
 from ..core.errors import UserError, unknown_name
+from ..core.limits import MAX_SWEEP_POINTS, over_limit
 from .config import TrainConfig
 from .naming import look_in
 from .opening import settle_config
 from .recipe import Parts, RecipeClass, find_recipe
 from .schedules import settle_schedule
 from .scores import in_words
+from ..media.paths import matches
 
 # %% ../../nbs/engine/25_sweeps.ipynb #f3c4a1f5
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def point_name(values: Mapping[str, Any]) -> str:
 # %% ../../nbs/engine/25_sweeps.ipynb #29363c02
 def _read(file: Path) -> dict[str, Any]:
     shapes = {"recipe": str, "base": dict, "grid": dict, "seeds": list, "eval": dict}
-    written = {key: value for key, value in read_yaml(file).items() if value is not None}
+    written = {key: value for key, value in read_yaml(file, as_typed=True).items() if value is not None}
     for key, value in written.items():
         if key not in shapes:
             raise unknown_name("key", str(key), shapes, str(file))
@@ -72,6 +74,8 @@ def _read(file: Path) -> dict[str, Any]:
     for name, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{name} in {file} must have a list of one or more values, such as [1, 2]")
+    if math.prod(map(len, grid.values())) > MAX_SWEEP_POINTS:
+        raise UserError(f"{file}: {over_limit('points', MAX_SWEEP_POINTS, 'vary fewer settings at once')}")
     return written
 
 # %% ../../nbs/engine/25_sweeps.ipynb #01965468
@@ -98,7 +102,7 @@ def _point(
         config, _ = settle_config(recipe, None, settings, Parts())
         settle_schedule(config, None if config.endless else 10**12)
         for path in config.data + config.val_data:
-            if not path.exists() and not glob.glob(str(path), recursive=True) and "{" not in str(path):
+            if not matches(path) and "{" not in str(path):
                 raise UserError(f"{path} does not exist")
         if config.endless and not config.time_limit:
             raise UserError("an endless run would keep all later points waiting")

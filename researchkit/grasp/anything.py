@@ -19,7 +19,7 @@ from ..core.errors import Unreadable, UserError
 from .config import Reading
 from .labels import File, Label, checked_label, read_array, read_pickle, reading
 from .rectangles import Floats
-from .sources import Entries, Entry, Found, Source
+from .sources import Entries, Entry, Found, Source, entry_split
 from ..media.images import IMAGE_SUFFIXES
 
 # %% ../../nbs/grasp/11_anything.ipynb #4a87c71f
@@ -77,12 +77,14 @@ def _by_stem(found: Found) -> tuple[list[tuple[Path, str]], dict[str, dict[str, 
 # %% ../../nbs/grasp/11_anything.ipynb #32bf2b84
 def official_splits(found: Found, parts: bool) -> dict[str, str]:
     """The split of each listed name."""
-    files = [folder.path / name for folder, name in found.matching(r"(train|val|test|seen|unseen)\.obj")]
+    files = [
+        folder.path / name for folder, name in found.matching(r"(train|val|valid|validation|test|seen|unseen)\.obj")
+    ]
     own = [file for file in files if any("++" in name for name in file.parts[-3:]) == parts]
     splits: dict[str, str] = {}
     for file in own or files:
         stem, folder = file.stem.lower(), file.parent.name.lower()
-        split = "train" if folder == "train" or (stem == "seen" and folder != "test") else stem
+        split = "train" if folder == "train" or (stem == "seen" and folder != "test") else entry_split(stem)
         if not isinstance(names := read_pickle(file), list | tuple | set) or not all(
             isinstance(n, str) for n in names
         ):

@@ -21,9 +21,11 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageOps
 
 from ..core.errors import Unreadable
+from ..core.limits import MAX_PIXELS, over_limit
 from .rectangles import Floats, wrap_angle
 from .scenes import Scene, Size, Target
-from ..media.images import read_image
+from ..media.arrays import unpickle_plain
+from ..media.images import open_image, read_image
 
 # %% ../../nbs/grasp/09_labels.ipynb #858ba476
 class Member(NamedTuple):
@@ -59,15 +61,10 @@ def reading(file: object, what: str) -> Iterator[None]:
         raise Unreadable(file, f"not {what} ({cause or type(error).__name__}); repair or remove it") from error
 
 # %% ../../nbs/grasp/09_labels.ipynb #3c0ea934
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which could run code")
-
-
 def read_pickle(file: File) -> Any:
     """The strings, numbers and containers in a pickle."""
     with reading(file, "a pickle of plain text"):
-        return _PlainUnpickler(io.BytesIO(file.read_bytes())).load()
+        return unpickle_plain(file.read_bytes())
 
 # %% ../../nbs/grasp/09_labels.ipynb #f04c9e91
 def read_array(file: File) -> NDArray[Any]:
@@ -83,9 +80,10 @@ def read_array(file: File) -> NDArray[Any]:
                 return np.asarray(torch.load(io.BytesIO(data), "cpu", weights_only=True), dtype=np.float64)
             except pickle.UnpicklingError:
                 raise ValueError("it holds more than a tensor, and loading it could run code") from None
-        return np.asarray(
-            ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=("PNG", "TIFF", "JPEG", "BMP", "PPM")))
-        )
+        try:
+            return np.asarray(ImageOps.exif_transpose(open_image(io.BytesIO(data))))
+        except Image.DecompressionBombError:
+            raise Unreadable(file, over_limit("pixels", MAX_PIXELS, "save a smaller copy")) from None
 
 # %% ../../nbs/grasp/09_labels.ipynb #b021df6a
 NO_LANGUAGE = "grasp the object"

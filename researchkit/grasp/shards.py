@@ -19,13 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..core.documents import parse_json
 from ..core.errors import Unreadable
+from ..core.text import decode_text
 from .anything import from_anything_rows, official_splits, sentence_in
 from .config import Reading
 from .labels import File, Label, Member, checked_label, open_scene, read_array, reading
 from .sources import Entries, Entry, Found, Source, entry_split
-from ..media.shards import ShardIndex
-from ..media.tables import decode_text
+from ..media.shards import ShardIndex, packed_folder
 
 # %% ../../nbs/grasp/12_shards.ipynb #4f1df016
 _USUAL = {
@@ -55,9 +56,9 @@ class _Members:
 
     def lacking(self, sample: int, role: str) -> Unreadable:
         present = ", ".join(self.index.extensions(sample))
-        return Unreadable(
-            self.index.name(sample), f"no {role} among {present}; name it with --members {role}=EXTENSION"
-        )
+        advice = f"name it with --members {role}=EXTENSION"
+        advice += ", or if this is a packed folder, unpack it" * bool(packed_folder([self.index.path(sample)]))
+        return Unreadable(self.index.name(sample), f"no {role} among {present}; {advice}")
 
     def needed(self, sample: int, role: str) -> Member:
         if member := self.get(sample, role):
@@ -67,7 +68,7 @@ class _Members:
     def info(self, sample: int) -> dict[str, Any]:
         member = self.get(sample, "info")
         with reading(member, "a JSON object"):
-            return dict(json.loads(member.data)) if member else {}
+            return dict(parse_json(member.data, member)) if member else {}
 
 # %% ../../nbs/grasp/12_shards.ipynb #bf28d787
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ class _Labels:
         members, sample = self.members, int(self.samples[row])
         file = members.needed(sample, "grasps")
         with reading(file, "an array of grasps"):
-            rows = np.array(json.loads(file.data), float) if file.data.startswith(b"[") else read_array(file)
+            is_json = file.name.endswith("json") or file.data.startswith(b"[")
+            rows = np.array(parse_json(file.data, file), float) if is_json else read_array(file)
             grasps = rows if rows.shape[-1:] == (5,) else from_anything_rows(rows, file, self.clockwise)
             extras = {role: members.get(sample, role) for role in ("mask", "depth")}
             return checked_label(file, self._sentence(sample), grasps, members.needed(sample, "image"), **extras)

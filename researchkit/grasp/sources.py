@@ -7,7 +7,6 @@ __all__ = ['SPLITS', 'Skipped', 'Entry', 'Entries', 'Source', 'entry_split', 'Fo
            'read_cornell', 'read_jacquard', 'read_grasp_tools', 'from_ocid_corners', 'read_ocid_vlg', 'read_csv']
 
 # %% ../../nbs/grasp/10_sources.ipynb #9ec17af3
-import json
 import os
 import re
 import zlib
@@ -21,15 +20,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.documents import parse_json, read_json
 from ..core.errors import Unreadable, UserError, unknown_name
+from ..core.text import read_text
 from .config import Reading
 from .labels import NO_LANGUAGE, File, Label, checked_label, reading
 from .rectangles import Floats, from_corners
 from ..media.file_lists import PackedStrings
 from ..media.images import IMAGE_SUFFIXES
-from ..media.paths import Folder, add_file, composed, expand_paths, is_litter, walk
+from ..media.lines import number_rows
+from researchkit.media.paths import (
+    Folder,
+    add_file,
+    as_on_disk,
+    composed,
+    expand_paths,
+    hiding_data,
+    is_litter,
+    walk,
+)
 from ..media.splits import split_named
-from ..media.tables import Record, listed_path, read_table, read_text
+from ..media.tables import Record, listed_path, read_table
 
 # %% ../../nbs/grasp/10_sources.ipynb #b948e8a0
 class Entry(NamedTuple):
@@ -98,11 +109,7 @@ class Found:
             elif not is_litter(path.name):
                 add_file(self.folders.setdefault(path.parent, Folder(path.parent)), path, _SUFFIXES, passed)
                 self._splits.setdefault(path.parent, entry_split(path.parent.name))
-        for name, reason in passed:  # other files are not mistakes: downloads come with licences and point clouds
-            if re.search(r"\.(zip|tgz|gz|bz2|xz|zst|7z|rar)$", name, re.IGNORECASE):
-                self.skipped.append((name, "an archive; unpack it"))
-            elif "link" in reason:
-                self.skipped.append((name, reason))
+        self.skipped += hiding_data(passed)
 
     def _add(self, folder: Folder, split: str) -> None:
         self.folders[folder.path], self._splits[folder.path] = folder, entry_split(folder.name) or split
@@ -171,32 +178,21 @@ class _Siblings:
         raise Unreadable(folder.path / label, f"its photo, {stems[0]}.png or .jpg, is missing")
 
 # %% ../../nbs/grasp/10_sources.ipynb #d96fc7c9
-def _numbers(text: str, columns: int) -> Floats:
-    text = text.replace('"', "").replace("\N{MINUS SIGN}", "-")
-    rows = [re.split(r"[;\s]+", line.strip("; \t")) for line in text.split("\n") if line.strip("; \t")]
-    rows = [
-        row[0].split(",") if len(row) == 1 else [cell.rstrip(",").replace(",", ".") for cell in row] for row in rows
-    ]
-    if any(len(row) != columns for row in rows):
-        raise ValueError(f"each line should have {columns} numbers")
-    return np.array(rows, np.float64).reshape(-1, columns)
-
-
-def parse_cornell(text: str) -> Floats:
+def parse_cornell(text: str, name: object = "the text") -> Floats:
     """The rectangles in a `cpos.txt` file, those with NaN included."""
-    if len(corners := _numbers(text, 2)) % 4:
+    if len(corners := number_rows(text, 2, name)[1]) % 4:
         raise ValueError("each grasp should have four lines")
     return from_corners(corners.reshape(-1, 4, 2))
 
 
-def parse_jacquard(text: str) -> Floats:
+def parse_jacquard(text: str, name: object = "the text") -> Floats:
     """The rectangles in a `grasps.txt` file."""
-    return _numbers(text, 5)[:, [0, 1, 3, 4, 2]] * (1, 1, 1, 1, -1)
+    return number_rows(text, 5, name)[1][:, [0, 1, 3, 4, 2]] * (1, 1, 1, 1, -1)
 
 # %% ../../nbs/grasp/10_sources.ipynb #f52721cd
-def _text_label(parse: Callable[[str], Floats], file: Path, image: Path, **rest: Any) -> Label:
+def _text_label(parse: Callable[[str, Path], Floats], file: Path, image: Path, **rest: Any) -> Label:
     with reading(file, "a list of grasps"):
-        return checked_label(file, NO_LANGUAGE, parse(read_text(file)), image, **rest)
+        return checked_label(file, NO_LANGUAGE, parse(read_text(file), file), image, **rest)
 
 
 def read_cornell(found: Found, options: Reading) -> Source:
@@ -247,10 +243,10 @@ def read_grasp_tools(found: Found, options: Reading) -> Source:
     for folder, name in found.matching(r"(?!.*_expressions\.json$).*\.json"):
         file, stem = folder.path / name, name[:-5]
         with found.skipping(), reading(file, "JSON with a list of objects"):
-            if '"objects"' not in (text := read_text(file)) and not siblings.find(folder, stem):
+            if '"objects"' not in (text := read_text(file, long_lines=True)) and not siblings.find(folder, stem):
                 continue
             image, depth = siblings.photo(folder, name, stem), siblings.find(folder, f"{stem}_depth")
-            if not (things := list(json.loads(text)["objects"])):
+            if not (things := list(parse_json(text, file)["objects"])):
                 raise Unreadable(file, "it lists no objects")
             for number, thing in enumerate(things):
                 with found.skipping():
@@ -270,7 +266,8 @@ def _expression(item: dict[str, Any], name: str, root: Path, present: Callable[[
     with reading(name, "an expression"):
         sequence, _, photo = item["image_filename"].rpartition(",")
         folder = listed_path(sequence, root)
-        image, mask, depth = (folder / kind / photo for kind in ("rgb", "seg_mask_instances_combi", "depth"))
+        paths = (folder / kind / photo for kind in ("rgb", "seg_mask_instances_combi", "depth"))
+        image, mask, depth = (path if present(path) else as_on_disk(path) for path in paths)
         if not present(image):
             raise Unreadable(image, "the photo is missing")
         extras = {"mask": mask, "mask_value": int(item["answer"])} if present(mask) else {}
@@ -282,22 +279,25 @@ def _expression(item: dict[str, Any], name: str, root: Path, present: Callable[[
 # %% ../../nbs/grasp/10_sources.ipynb #d1ab09b9
 def read_ocid_vlg(found: Found, options: Reading) -> Source:
     """`refer/<version>/train_expressions.json` and its kin, with the sequences beside `refer`."""
-    files, items = list(found.matching(r"(train|val|test)_expressions\.json")), list[_Item]()
+    files, items = list(found.matching(r"(train|val|valid|validation|test)_expressions\.json")), list[_Item]()
     if len(versions := sorted({folder.name for folder, _ in files})) > 1 or options.ocid_version != "multiple":
         if versions and options.ocid_version not in versions:
             raise unknown_name("ocid_version", options.ocid_version, versions)
         files = [(folder, name) for folder, name in files if folder.name == options.ocid_version]
 
     def present(path: Path) -> bool:
-        return path.name in found.folders[path.parent].sizes if path.parent in found.folders else path.is_file()
+        return (
+            path.name in found.folders[path.parent].sizes if path.parent in found.folders else os.path.isfile(path)
+        )
 
     for folder, name in files:
         file, split = folder.path / name, found.split_of(folder, name)
         with found.skipping(), reading(file, "JSON with a list under 'data'"):
-            for number, item in enumerate(json.loads(read_text(file))["data"]):
+            for number, item in enumerate(read_json(file)["data"]):
                 with found.skipping():
                     label = _expression(item, f"{file}, expression {number}", folder.path.parent.parent, present)
-                    known = item["image_filename"], split, "", label.mask is not None, label.mask_value or 0
+                    scene = item["image_filename"].replace("\\", "/")
+                    known = scene, split, "", label.mask is not None, label.mask_value or 0
                     items.append((Entry(f"{split}/{number}", *known), label))
     return _listed("ocid-vlg", items)
 

@@ -6,17 +6,19 @@
 __all__ = ['describe', 'settings_of', 'refuse_other_meaning', 'import_model']
 
 # %% ../../nbs/groupdiff/12b_descriptions.ipynb #da88c339
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
+from ..core.text import read_text
 from ..engine.recipe import Conversion
 from .config import PAPER_SAMPLING, GroupDiffConfig, ImportOptions
 from .convert import Imported, read_original
 from .data import usual_tokenizer
 from ..media.folders import scan_class_folders
+from ..media.lines import lines_of, lone_cell
+from ..media.paths import composed
 
 # %% ../../nbs/groupdiff/12b_descriptions.ipynb #0d16430e
 _SHARED = ("patch_size", "width", "depth", "heads")
@@ -92,12 +94,7 @@ def _class_names(source: Path | None, count: int) -> list[str]:
     if source.is_dir():
         names = scan_class_folders([str(source)]).classes
     else:
-        content = source.read_bytes()
-        try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeError as error:
-            raise UserError(f"{source} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
-        names = [unicodedata.normalize("NFC", line.strip()) for line in text.splitlines() if line.strip()]
+        names = [composed(lone_cell(line)) for _, line in lines_of(read_text(source))]
     if len(names) != count or len(set(names)) != count:
         raise UserError(
             f"{source} has {len(names)} names, {len(set(names))} of them different; the model has {count} classes"

@@ -7,7 +7,6 @@ __all__ = ['is_original_cache', 'OriginalCache']
 
 # %% ../../nbs/groupdiff/08c_original_cache.ipynb #249e48d9
 import copy
-import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,15 +16,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..core.documents import read_json
 from ..core.errors import Unreadable, UserError, unknown_name
 from .prepare import FeatureCache, store_features
+from ..media.arrays import read_npy
 from ..media.contents import content_digest
 from ..media.file_lists import FileList, PackedStrings
+from ..media.paths import as_on_disk
 
 # %% ../../nbs/groupdiff/08c_original_cache.ipynb #b1c973db
 def _metadata_file(path: str | Path) -> Path:
     path = Path(path).expanduser().absolute()
-    return path if path.suffix.lower() == ".json" and not path.is_dir() else path / "metadata.json"
+    return path if path.suffix.lower() == ".json" and not path.is_dir() else as_on_disk(path / "metadata.json")
 
 # %% ../../nbs/groupdiff/08c_original_cache.ipynb #b0beab66
 def is_original_cache(path: str | Path) -> bool:
@@ -37,6 +39,7 @@ def is_original_cache(path: str | Path) -> bool:
             ends += file.read()
     except OSError:
         return False
+    ends = ends.replace(b"\0", b"")  # as UTF-16 has between the letters
     return b'"features"' in ends and (b'"class_to_idx"' in ends or b'"samples"' in ends)
 
 # %% ../../nbs/groupdiff/08c_original_cache.ipynb #a31b95db
@@ -45,6 +48,7 @@ def _relative_path(entry: str, listed: Any) -> str:
     if listed is None:
         return ""
     path = os.path.join(entry, listed["path"]) if isinstance(listed, Mapping) else listed
+    path = path.replace("\\", "/")
     if path.startswith("/") or ".." in path.split("/") or "\0" in path:
         raise ValueError(f"the path {path!r} leads out of the folder")
     return str(path)
@@ -52,13 +56,7 @@ def _relative_path(entry: str, listed: Any) -> str:
 # %% ../../nbs/groupdiff/08c_original_cache.ipynb #c31f9f0c
 def _read_array(path: Path) -> NDArray[np.float32]:
     """A stored array, without the leading axis of length 1."""
-    try:
-        with path.open("rb") as file:
-            stored = np.lib.format.read_array(file, allow_pickle=False)
-    except OSError as error:
-        raise Unreadable(path, f"cannot open the file: {error.strerror}") from error
-    except Exception as error:  # a damaged header raises anything from MemoryError to TokenError
-        raise Unreadable(path, "the file is cut short, or is not a plain .npy array") from error
+    stored = read_npy(path)
     if stored.dtype.kind != "f" or not np.isfinite(stored).all():
         raise Unreadable(path, "the array does not hold finite floating-point numbers")
     return np.ascontiguousarray(stored[0] if stored.ndim > 1 and len(stored) == 1 else stored, np.float32)
@@ -97,9 +95,7 @@ class _Listing:
         self.metadata_path, self.latent_name = _metadata_file(path), latent_name
         self.path = self.metadata_path.parent
         try:
-            self._parse(json.loads(self.metadata_path.read_bytes()))
-        except OSError as error:
-            raise UserError(f"cannot read {self.metadata_path}: {error.strerror}; check the path") from error
+            self._parse(read_json(self.metadata_path))
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(

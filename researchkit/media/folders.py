@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..core.errors import UserError
 from .file_lists import FileList
 from .images import IMAGE_SUFFIXES
-from .paths import Folder, add_file, expand_paths, is_litter, walk
+from .paths import Folder, add_file, expand_paths, is_litter, telling_example, walk
 from .splits import split_named
 
 # %% ../../nbs/media/03_folders.ipynb #65538704
@@ -49,7 +49,7 @@ def _pass_over_loose(folder: Folder, ignored: _Ignored) -> None:
 
 # %% ../../nbs/media/03_folders.ipynb #1c326af7
 def _nothing_in(path: Path, suffixes: Collection[str], ignored: _Ignored) -> UserError:
-    example = next((f" ({name}: {reason})" for name, reason in ignored if Path(name).is_relative_to(path)), "")
+    example = telling_example([entry for entry in ignored if Path(entry[0]).is_relative_to(path)])
     return UserError(f"no usable files in {path}{example}; give a folder of {', '.join(sorted(suffixes))} files")
 
 # %% ../../nbs/media/03_folders.ipynb #581d232f

@@ -7,6 +7,7 @@ __all__ = ['ImageRecord', 'RecordFile']
 
 # %% ../../nbs/media/07_recordio.ipynb #3b9e1d23
 import os
+import re
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -15,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import Unreadable, UserError
-from .tables import read_text
+from ..core.text import read_text
+from .lines import lines_of
+from .paths import as_on_disk
 
 # %% ../../nbs/media/07_recordio.ipynb #980fe421
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -59,13 +62,11 @@ def _unpack(payload: bytes) -> ImageRecord:
 # %% ../../nbs/media/07_recordio.ipynb #500ac292
 def _listed_offsets(index: Path) -> list[int]:
     offsets = []
-    for number, line in enumerate(read_text(index).split("\n"), start=1):
-        if cells := line.split():
-            if len(cells) != 2 or not cells[1].isdecimal() or len(cells[1]) > 18:
-                raise UserError(
-                    f"{index}, line {number}: expected a key and a byte offset; delete it to do without"
-                )
-            offsets.append(int(cells[1]))
+    for number, line in lines_of(read_text(index)):
+        cells = re.findall(r'[^\s,;"]+', line)
+        if len(cells) != 2 or not cells[1].isdecimal() or len(cells[1]) > 18:
+            raise UserError(f"{index}, line {number}: expected a key and a byte offset; delete it to do without")
+        offsets.append(int(cells[1]))
     return offsets
 
 # %% ../../nbs/media/07_recordio.ipynb #850088d2
@@ -84,11 +85,12 @@ class RecordFile:
     """The records of one .rec file, in the order of its index."""
 
     def __init__(self, path: Path) -> None:
-        index = next((found for suffix in (".idx", ".IDX") if (found := path.with_suffix(suffix)).exists()), None)
-        self.path, self.offsets = (
-            path,
-            np.array(_listed_offsets(index) if index else _found_offsets(path), np.int64),
-        )
+        index = as_on_disk(path.with_suffix(".idx"))
+        try:
+            offsets = _listed_offsets(index) if index.exists() else _found_offsets(path)
+        except OSError as error:
+            raise Unreadable(path, f"cannot open the file: {error.strerror}") from error
+        self.path, self.offsets = path, np.array(offsets, np.int64)
 
     def __len__(self) -> int:
         return len(self.offsets)

@@ -24,10 +24,10 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from ..core.errors import Unreadable
+from ..core.limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES, over_limit
 
 # %% ../../nbs/media/05a_video_index.ipynb #3f80d5f4
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,asf,ogg,gif,h264,hevc,m4v,ivf,yuv4mpegpipe,mxf,dv"
-_MAX_PIXELS = 2**27  # four times those of an 8K frame
 
 
 def _container(source: Path | bytes, name: str) -> InputContainer:
@@ -54,8 +54,10 @@ def open_stream(source: Path | bytes, name: str) -> Iterator[tuple[InputContaine
             raise Unreadable(name, "the file has no video stream" + ", only sound" * bool(container.streams.audio))
         if stream.codec_context is None:
             raise Unreadable(name, "the video's codec is not one that FFmpeg decodes; convert it to H.264")
+        if stream.codec_context.width * stream.codec_context.height > MAX_FRAME_PIXELS:
+            raise Unreadable(name, over_limit("pixels in a frame", MAX_FRAME_PIXELS, "save a smaller copy"))
         stream.codec_context.thread_count = 1
-        stream.codec_context.options = {"max_pixels": str(_MAX_PIXELS)}
+        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}  # the size may change midway
         try:
             yield container, stream
         except (av.FFmpegError, OSError) as error:
@@ -177,8 +179,11 @@ def _scan(
     entries: list[PacketEntry] = []
     numbers: list[int] = []
     has_list = not decode_all and container.format.name.startswith("mov") and codec in ("h264", "hevc")
+    in_header = len(stream.index_entries)  # unlike `stream.frames`, these are packets that have a place
     for packet in container.demux(stream):
         frames = []
+        if max(in_header, len(entries)) > MAX_VIDEO_FRAMES:
+            raise Unreadable(name, over_limit("frames", MAX_VIDEO_FRAMES, "cut it into shorter videos"))
         if packet.size:
             shown, cut_short = not (packet.is_discard or _is_hidden(codec, memoryview(packet))), packet.is_corrupt
             entries.append(PacketEntry(packet.pts, packet.dts, packet.pos, packet.size, packet.is_keyframe, shown))

@@ -9,6 +9,7 @@ __all__ = ['Bvh', 'read_bvh', 'write_bvh']
 import math
 import re
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,8 @@ from scipy.spatial.transform import Rotation
 
 from ..core.errors import Unreadable
 from ..core.files import atomic_file
-from ..media.tables import read_text
+from ..core.limits import MAX_JOINT_FRAMES, MAX_JOINTS, MAX_MOTION_FRAMES, MAX_NESTING, over_limit
+from ..core.text import read_text
 from .rotations import Array, axis_named, from_rotvec, unit
 from .skeleton import JOINTS, PARENTS, Poses, bones_of, forward_kinematics
 
@@ -36,10 +38,18 @@ class Bvh:
 
     def positions(self) -> Array:
         """Of every joint, [T, J, 3]."""
-        offsets = np.tile(self.offsets, (len(self.values), 1, 1))
+        columns = zip(self.channels, self.values.any(0), strict=True)
+        placed = {0} | {joint for (joint, channel), used in columns if used and channel.endswith("position")}
+        positions = np.empty((len(self.values), len(self.names), 3))
+        for start in range(0, len(positions), 2048):  # the rotations of a long take would fill the memory
+            positions[start : start + 2048] = self._posed(self.values[start : start + 2048], placed)
+        return positions
+
+    def _posed(self, values: Array, placed: set[int]) -> Array:
+        offsets = np.tile(self.offsets, (len(values), 1, 1))
         rotations = np.tile(np.eye(3), (*offsets.shape[:2], 1, 1))
-        for (joint, channel), column in zip(self.channels, self.values.T, strict=True):
-            if channel.endswith("position"):
+        for (joint, channel), column in zip(self.channels, values.T, strict=True):
+            if channel.endswith("position") and joint in placed:
                 offsets[:, joint, "xyz".index(channel[0])] = column
             elif channel.endswith("rotation"):
                 rotations[:, joint] @= from_rotvec(np.radians(column)[:, None] * axis_named(channel[0]))
@@ -52,31 +62,7 @@ class Bvh:
         )
 
 # %% ../../nbs/motion/08_bvh.ipynb #bebebb63
-class _Words:
-    def __init__(self, path: Path, lines: list[str]) -> None:
-        self.path, self.line, self.lines, self.left = path, 0, lines, list[str]()
-
-    def error(self, problem: str) -> Unreadable:
-        return Unreadable(self.path, f"line {max(self.line, 1)}: {problem}")
-
-    def next(self, *expected: str) -> str:
-        while not self.left:
-            if self.line == len(self.lines):
-                raise self.error("the file ends before its frames begin; export or copy it again")
-            self.left, self.line = re.findall(r"[{}]|[^\s{}]+", self.lines[self.line]), self.line + 1
-        word = self.left.pop(0).rstrip(":") or self.next()
-        if expected and word.upper() not in expected:
-            raise self.error(f"expected {' or '.join(expected)}, but found {word[:30]!r}")
-        return word.upper() if expected else word
-
-    def name(self) -> str:
-        """The words up to the opening brace."""
-        return " ".join(iter(self.next, "{"))
-
-    def number(self) -> float:
-        if not math.isfinite(value := _number(word := self.next())):
-            raise self.error(f"expected a number, but found {word[:30]!r}")
-        return value
+_LARGEST = 1e12  # beyond any length or angle, and far from overflowing
 
 
 def _number(word: str) -> float:
@@ -85,48 +71,105 @@ def _number(word: str) -> float:
     except ValueError:
         return math.nan
 
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", "//"))
+
+# %% ../../nbs/motion/08_bvh.ipynb #a0f5ca3d
+class _Words:
+    def __init__(self, path: Path, lines: list[str]) -> None:
+        self.path, self.line, self.lines, self.left = path, 0, lines, deque[str]()
+
+    def error(self, problem: str) -> Unreadable:
+        return Unreadable(self.path, f"line {max(self.line, 1)}: {problem}")
+
+    def peek(self) -> str:
+        while not self.left:
+            if self.line == len(self.lines):
+                raise self.error("the file ends before its frames begin; export or copy it again")
+            line, self.line = self.lines[self.line], self.line + 1
+            line = re.sub(
+                r"(?i)^\s*+(frames|frame|end)\s*+(time|site|(?=:))\s*+:?", r"\1 \2 ", line
+            )  # FrameTime:0.1
+            words = () if _is_comment(line) else re.findall(r"[{}]|[^\s{}]+", line)
+            self.left.extend(filter(None, (word.rstrip(":") for word in words)))
+        return self.left[0]
+
+    def next(self, *expected: str) -> str:
+        word = self.peek()
+        if expected and word.upper() not in expected:
+            raise self.error(f"expected {' or '.join(expected)}, but found {word[:30]!r}")
+        self.left.popleft()
+        return word.upper() if expected else word
+
+    def name(self) -> str:
+        """The words up to the opening brace."""
+        line, parts = self.line, []
+        while (word := self.next()) != "{":
+            if word.upper() == "OFFSET" and self.line > line:
+                raise Unreadable(self.path, f"line {line}: the joint has no opening brace")
+            parts.append(word)
+        return " ".join(parts).strip('"')
+
+    def number(self) -> float:
+        if not abs(value := _number(word := self.next())) < _LARGEST:
+            raise self.error(f"expected a number, but found {word[:30]!r}")
+        return value
+
 # %% ../../nbs/motion/08_bvh.ipynb #37029132
 _CHANNELS = tuple(axis + kind for kind in ("POSITION", "ROTATION", "SCALE") for axis in "XYZ")
 
 
+def _channels(words: _Words) -> list[str]:
+    if words.peek().upper() != "CHANNELS":
+        return []
+    words.next()
+    if (count := words.number()) not in range(len(_CHANNELS) + 1):
+        raise words.error(f"a joint has from 0 to {len(_CHANNELS)} channels, not {count:g}")
+    return [words.next(*_CHANNELS).lower() for _ in range(int(count))]
+
+# %% ../../nbs/motion/08_bvh.ipynb #756fa2f4
 def _hierarchy(words: _Words) -> Iterator[tuple[str, int, list[float], list[str]]]:
     """The name, parent, offset and channels of each joint."""
     words.next("HIERARCHY")
     names: list[str] = []
     inside = [-1]
-    while True:
-        word = words.next(*(("JOINT", "END", "}") if inside[1:] else ("MOTION",) if names else ("ROOT",)))
-        if word == "MOTION":
-            return
-        if word == "}":
+    while inside[1:] or not names:
+        if (word := words.next(*(("JOINT", "END", "}") if names else ("ROOT",)))) == "}":
             inside.pop()
             continue
-        line, name = words.line, words.name()
-        if re.search(r"\bOFFSET\b", name):
-            raise Unreadable(words.path, f"line {line}: the joint has no opening brace")
-        names.append(f"{names[inside[-1]]} end" if word == "END" else name)
+        if len(inside) > MAX_NESTING:
+            raise words.error(over_limit("levels of nesting", MAX_NESTING, "export the body alone"))
+        if len(names) == MAX_JOINTS:
+            raise words.error(over_limit("joints", MAX_JOINTS, "export the body alone"))
+        name = words.name()
+        names.append(f"{names[inside[-1]][:200]} end" if word == "END" else name)
+        channels = _channels(words)
         words.next("OFFSET")
-        offset, channels = [words.number() for _ in range(3)], []
-        if word != "END":
-            words.next("CHANNELS")
-            channels = [words.next(*_CHANNELS).lower() for _ in range(int(words.number()))]
-        yield names[-1], inside[-1], offset, channels
+        offset = [words.number() for _ in range(3)]
+        yield names[-1], inside[-1], offset, channels or _channels(words)
         inside.append(len(names) - 1)
+    if words.peek().upper() == "ROOT":
+        raise words.error("a second skeleton begins here; export each performer to a file of their own")
 
 # %% ../../nbs/motion/08_bvh.ipynb #4742c217
-def _frames(words: _Words, announced: int, columns: int) -> Array:
+def _frames(words: _Words, announced: int, columns: int, joints: int) -> Array:
+    lines = enumerate(words.lines[words.line :], start=words.line + 1)
+    filled = [(number, line) for number, line in lines if line.strip() and not _is_comment(line)]
+    if (frames := max(announced, len(filled))) > MAX_MOTION_FRAMES:
+        raise words.error(over_limit("frames", MAX_MOTION_FRAMES, "cut it into shorter takes"))
+    if frames * joints > MAX_JOINT_FRAMES:
+        raise words.error(over_limit("joints times frames", MAX_JOINT_FRAMES, "cut it into shorter takes"))
     rows = []
-    for words.line, line in enumerate(words.lines[words.line :], start=words.line + 1):  # noqa: B020
-        if not (cells := line.replace(",", ".").strip("\x1a").split()):
-            continue
-        if len(cells) != columns:
+    for words.line, line in filled:  # noqa: B020
+        if len(cells := line.replace(",", ".").split()) != columns:
             raise words.error(f"a frame has {len(cells)} numbers, but the joints have {columns} channels")
         try:
             rows.append(np.array(cells, float))
         except ValueError:
             rows.append(np.array([_number(cell) for cell in cells]))
-        if not (finite := np.isfinite(rows[-1])).all():
-            raise words.error(f"a frame has {cells[finite.argmin()][:30]!r} in place of a number")
+        if not (sound := np.abs(rows[-1]) < _LARGEST).all():
+            raise words.error(f"a frame has {cells[sound.argmin()][:30]!r} in place of a number")
     if len(rows) < max(announced, 1):
         raise words.error(f"the file announces {announced} frames and has {len(rows)}; export or copy it again")
     return np.stack(rows)
@@ -141,6 +184,7 @@ def read_bvh(path: str | Path) -> Bvh:
     """A BVH file. A broken one raises `Unreadable`, naming the line."""
     words = _Words(Path(path), read_text(path).rstrip().split("\n"))
     names, parents, offsets, channels = zip(*_hierarchy(words), strict=True)
+    words.next("MOTION")
     words.next("FRAMES")
     announced = int(words.number())
     words.next("FRAME")
@@ -148,7 +192,8 @@ def read_bvh(path: str | Path) -> Bvh:
     if not 1e-4 <= (seconds := words.number()) <= 1:
         raise words.error(f"the frame time is {seconds:g}; it should be in seconds, such as 0.033333")
     columns = tuple((joint, name) for joint, own in enumerate(channels) for name in own)
-    return Bvh(names, parents, np.array(offsets), columns, _frames(words, announced, len(columns)), _rate(seconds))
+    values = _frames(words, announced, len(columns), len(names))
+    return Bvh(names, parents, np.array(offsets), columns, values, _rate(seconds))
 
 # %% ../../nbs/motion/08_bvh.ipynb #86624456
 def _header(bones: Array, joint: int, depth: int, order: list[int]) -> Iterator[str]:

@@ -12,7 +12,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from ..media.tables import read_text
+from ..core.text import read_text
+from ..media.lines import lines_of, lone_cell
 
 # %% ../../nbs/motion/23_captions.ipynb #8c3672b6
 class Caption(NamedTuple):
@@ -50,14 +51,14 @@ def _caption(line: str) -> Caption:
 def read_captions(path: Path, skipped: Skipped) -> list[Caption]:
     """The usable lines of a caption file; the others are added to `skipped`."""
     found = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in lines_of(read_text(path)):
         try:
-            problem = (caption := _caption(line)).problem()
+            problem = (caption := _caption(lone_cell(line) if "#" in line else line)).problem()
         except ValueError:
             problem = "expected caption#tags#start#end, with times in seconds"
         if not problem:
             found.append(caption)
-        elif line.strip():
+        else:
             skipped.append((f"{path}, line {number}", problem))
     return found
 
@@ -87,7 +88,7 @@ def readings_of(captions: Sequence[Caption], frames: int, fps: float, segments: 
     """The ways to use a clip of `frames` frames."""
 
     def span(caption: Caption) -> range:
-        start, end = (min(math.floor(time * fps + 1 / fps), frames) for time in (caption.start, caption.end))
+        start, end = (math.floor(min(time * fps + 1 / fps, frames)) for time in (caption.start, caption.end))
         return range(start, end if caption.end else frames)
 
     timed = sorted(

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import Unreadable, UserError
+from ..core.limits import MAX_MOTION_FRAMES, over_limit
 from .bvh import read_bvh
 from .features import encode
 from .joint_maps import JointMap, map_joints
@@ -93,6 +94,10 @@ class CaptureReader:
     def read(self, path: Path) -> Capture:
         """The body in a file."""
         joints, fps, customary = self._raw(path)
+        if len(joints) * self.fps / fps > MAX_MOTION_FRAMES:
+            raise Unreadable(path, over_limit(f"frames at {self.fps:g} a second", MAX_MOTION_FRAMES, "cut it up"))
+        if not np.abs(joints).max() < 1e15:
+            raise Unreadable(path, "its numbers are too large to be a body's positions")
         lengths = np.linalg.norm(bones_of(joints), axis=-1).min(0)
         if flat := [
             name for name, size in zip(JOINTS[1:], lengths[1:], strict=True) if size <= 1e-5 * lengths.max()

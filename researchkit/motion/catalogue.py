@@ -14,11 +14,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import Unreadable, UserError
+from ..core.text import read_text
 from ..media.file_lists import FileList
 from ..media.folders import held_out
-from ..media.paths import Folder, composed, expand_paths, natural_key, walk
-from ..media.splits import split_named
-from ..media.tables import Record, read_table, read_text
+from ..media.lines import lines_of, lone_cell
+from researchkit.media.paths import (
+    Folder,
+    composed,
+    expand_paths,
+    hiding_data,
+    natural_key,
+    size_of,
+    telling_example,
+    walk,
+)
+from ..media.splits import SPLITS, split_named
+from ..media.tables import Record, read_table
 from .captions import Caption, Skipped, are_segments, read_captions
 from .config import DataSettings
 
@@ -39,7 +50,7 @@ def files_of(clips: Sequence[Clip]) -> FileList:
     """The clips' files, labelled by their first captions; those whose caption is unique share one label."""
     counts = Counter(clip.captions[0].text for clip in clips)
     labels = {text: number if counts[text] > 1 else -1 for number, text in enumerate(sorted(counts))}
-    sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in clips]
+    sizes = [size_of(clip.path) for clip in clips]
     return FileList.of(
         [
             (clip.name, str(clip.path), size, labels[clip.captions[0].text])
@@ -49,29 +60,34 @@ def files_of(clips: Sequence[Clip]) -> FileList:
 
 # %% ../../nbs/motion/24_catalogue.ipynb #84c94208
 def _by_stem(folder: Folder, child: str, suffix: str) -> dict[str, Path]:
-    files = (file for inner in folder.folders if inner.name == child for file in inner.files())
-    return {name[: -len(suffix)]: Path(path) for name, path, _ in files if name.lower().endswith(suffix)}
+    for inner in (inner for inner in folder.folders if inner.name.casefold() == child.casefold()):
+        if not inner.sizes and [deeper.name for deeper in inner.folders] == [inner.name]:  # as unpacking leaves it
+            return _by_stem(inner, child, suffix)
+        return {
+            name[: -len(suffix)]: Path(path) for name, path, _ in inner.files() if name.lower().endswith(suffix)
+        }
+    return {}
 
-
+# %% ../../nbs/motion/24_catalogue.ipynb #0b6797e2
 def _listed(folder: Folder) -> dict[str, tuple[str, str]]:
     """For each listed clip, its split and the line that lists it."""
-    lists = {
-        split: name for name in folder.sizes if name.lower().endswith(".txt") and (split := split_named(name[:-4]))
-    }
+    lists = [name for name in folder.sizes if name.lower().endswith(".txt")]
     found = {}
-    for split in sorted(lists, key=["train", "val", "test"].index):
-        for number, line in enumerate(read_text(path := folder.path / lists[split]).split("\n"), start=1):
-            if name := composed(line.strip().replace("\\", "/").removesuffix(".npy")):
-                found[name] = (str(split), f"{path}, line {number}")
+    for split, path in (
+        (split, folder.path / name) for split in SPLITS for name in lists if split_named(name[:-4]) == split
+    ):
+        for number, line in lines_of(read_text(path)):
+            name = re.sub(r"(?i)^\./|\.npy$", "", composed(lone_cell(line)).replace("\\", "/"))
+            found[name] = (str(split), f"{path}, line {number}")
     return found
 
-
+# %% ../../nbs/motion/24_catalogue.ipynb #b31caf86
 def _feature_clips(folder: Folder, settings: DataSettings, skipped: Skipped) -> Iterator[Clip]:
     motions, texts = (
         _by_stem(folder, settings.feature_folder, ".npy"),
         _by_stem(folder, settings.text_folder, ".txt"),
     )
-    listed = _listed(folder) or {name: ("train", str(path)) for name, path in motions.items()}
+    listed = _listed(folder) or {name: ("", str(path)) for name, path in motions.items()}
     skipped += [(str(path), "it is in no split list") for name, path in motions.items() if name not in listed]
     for name, (split, where) in listed.items():
         needed = {f"{settings.feature_folder}/{name}.npy": motions, f"{settings.text_folder}/{name}.txt": texts}
@@ -123,9 +139,9 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
         if len(splits := {clip.split, split_named(row["split"]) or ""} - {""}) > 1:
             raise row.error(f"{clip.name} is in the {clip.split} split further up; give each file one split")
         clips[path] = replace(clip, captions=(*clip.captions, caption), split=max(splits, default=""))
-    unnamed = (path for path in present if path not in named and path.name not in ("Mean.npy", "Std.npy"))
+    unnamed = (path for path in present if path not in named and path.name.lower() not in ("mean.npy", "std.npy"))
     skipped += [(str(path), f"it has no caption in {table.name}") for path in unnamed]
-    return [replace(clip, split=clip.split or "train") for clip in clips.values()]
+    return list(clips.values())
 
 # %% ../../nbs/motion/24_catalogue.ipynb #2d8d1c2d
 def _with_validation(clips: list[Clip], share: float) -> list[Clip]:
@@ -138,9 +154,9 @@ def _with_validation(clips: list[Clip], share: float) -> list[Clip]:
 
 
 def _data_sets(folder: Folder, settings: DataSettings, skipped: Skipped) -> Iterator[tuple[Path, list[Clip]]]:
-    if table := next((name for name in folder.sizes if name.lower() == "captions.csv"), None):
+    if table := next((name for name in folder.sizes if name.lower() in ("captions.csv", "captions.tsv")), None):
         yield folder.path, _table_clips(folder.path / table, folder, skipped)
-    elif any(child.name == settings.feature_folder for child in folder.folders):
+    elif any(child.name.casefold() == settings.feature_folder.casefold() for child in folder.folders):
         yield folder.path, list(_feature_clips(folder, settings, skipped))
     else:
         loose = (name for name in folder.sizes if name.lower().endswith(_MOTIONS))
@@ -161,29 +177,48 @@ class Catalogue:
         """The clips of `train`, `val`, `test` or `all`."""
         return [clip for clip in self.clips if name in (clip.split, "all")]
 
+# %% ../../nbs/motion/24_catalogue.ipynb #d7e0c3c8
+def _sets_at(path: Path, settings: DataSettings, skipped: Skipped) -> dict[Path, list[Clip]]:
+    suffixes, ignored = (*_MOTIONS, ".txt", ".csv", ".tsv"), Skipped()
+    if not path.is_dir():
+        if path.suffix.lower() not in (".csv", ".tsv"):
+            raise UserError(f"{path} is not a data set; give a folder with a captions.csv, or a HumanML3D folder")
+        return {path: _table_clips(path, walk(path.parent, suffixes, []), skipped)}
+    sets = dict(_data_sets(walk(path, suffixes, ignored), settings, skipped))
+    if not sets:
+        raise UserError(
+            f"{path} holds no motion data set{telling_example(hiding_data(ignored))}; "
+            "add a captions.csv with the columns file and caption, "
+            f"or give a HumanML3D folder with {settings.feature_folder}/ and {settings.text_folder}/"
+        )
+    skipped += hiding_data(ignored)
+    return sets
 
+# %% ../../nbs/motion/24_catalogue.ipynb #fab43f13
+def _folder_splits(clips: Sequence[Clip]) -> dict[Path, str]:
+    """The split of each clip whose own is open, if its folders name one."""
+    paths = [clip.path for clip in clips if not clip.split]
+    shared = len(Path(os.path.commonpath(paths)).parts) if paths else 0
+    named = {path: next(filter(None, map(split_named, path.parts[shared:-1])), "") for path in paths}
+    return {path: split for path, split in named.items() if split}
+
+# %% ../../nbs/motion/24_catalogue.ipynb #f923811b
 def find_clips(paths: Sequence[Path], settings: DataSettings) -> Catalogue:
     """The clips in folders, or in tables of any name."""
     found, sets = Catalogue(), dict[Path, list[Clip]]()
-    for path in (Path(os.path.abspath(path)) for path in expand_paths(paths)):
-        if not path.is_dir() and path.suffix.lower() not in (".csv", ".tsv"):
-            raise UserError(f"{path} is not a data set; give a folder with a captions.csv, or a HumanML3D folder")
-        folder = walk(path if path.is_dir() else path.parent, (*_MOTIONS, ".txt", ".csv"), [])
-        inside = dict(_data_sets(folder, settings, found.skipped)) if path.is_dir() else None
-        if inside == {}:
-            raise UserError(
-                f"{path} holds no motion data set; add a captions.csv with the columns file and caption, "
-                f"or give a HumanML3D folder with {settings.feature_folder}/ and {settings.text_folder}/"
-            )
-        sets |= inside or {path: _table_clips(path, folder, found.skipped)}
+    for path in expand_paths(paths):
+        sets |= _sets_at(Path(os.path.abspath(path)), settings, found.skipped)
+    by_folder = _folder_splits([clip for clips in sets.values() for clip in clips])
+    share = 0 if "val" in by_folder.values() else settings.val_share
     for where, clips in sets.items():
         guess = are_segments(caption for clip in clips for caption in clip.captions)
         segments = guess if settings.captions == "auto" else settings.captions == "segments"
-        clips = sorted(clips, key=lambda clip: natural_key(clip.name))
+        folder = where if where.is_dir() else where.parent
         clips = [
-            replace(clip, folder=where if where.is_dir() else where.parent, segments=segments) for clip in clips
+            replace(clip, folder=folder, segments=segments, split=clip.split or by_folder.get(clip.path, "train"))
+            for clip in sorted(clips, key=lambda clip: natural_key(clip.name))
         ]
-        if clips and settings.val_share and not any(clip.split == "val" for clip in clips):
-            clips, found.hashed = _with_validation(clips, settings.val_share), True
+        if clips and share and not any(clip.split == "val" for clip in clips):
+            clips, found.hashed = _with_validation(clips, share), True
         found.clips += clips
     return found

@@ -19,6 +19,7 @@ from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
 from ..engine.plans import limited
 from ..engine.world import World
+from ..media.paths import as_on_disk
 from .captions import Caption, Reading, Skipped, readings_of
 from .catalogue import Clip, files_of, find_clips
 from .config import DataSettings, MotionConfig
@@ -208,7 +209,7 @@ class Statistics(NamedTuple):
 
 def _published(split: Split, channels: int) -> list[Array]:
     folders = {entry.clip.folder for entry in split.entries}
-    files = [folder / name for folder in folders for name in ("Mean.npy", "Std.npy")]
+    files = [as_on_disk(folder / name) for folder in folders for name in ("Mean.npy", "Std.npy")]
     if len(folders) > 1 or not all(file.is_file() for file in files):
         return []
     for file in files:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.config import read_yaml
+from ..core.documents import read_yaml
 from ..core.errors import UserError, unknown_name
 from .bvh import Bvh
 from .rotations import Array
@@ -64,7 +64,7 @@ JointMap = Mapping[str, Sequence[str]]
 def read_joint_map(path: Path) -> dict[str, list[str]]:
     """For some of our joints, the rig's joints to average."""
     found = {}
-    for ours, theirs in read_yaml(path).items():
+    for ours, theirs in read_yaml(path, as_typed=True).items():
         if ours not in JOINTS:
             raise unknown_name("joint", str(ours), JOINTS, str(path))
         found[ours] = [str(name) for name in (theirs if isinstance(theirs, list) else [theirs]) if name is not None]

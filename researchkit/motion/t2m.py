@@ -6,11 +6,10 @@
 __all__ = ['OWN_TAGS', 'TAGS', 'Movements', 'Summary', 'look_up', 'read_vocabulary', 'evaluator_files', 'Evaluator']
 
 # %% ../../nbs/motion/29_t2m.ipynb #62fcb885
-import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from ..core.errors import Unreadable, UserError
 from ..engine.state import load_weights
+from ..media.arrays import unpickle_plain
 from ..media.paths import walk
 from ..media.weights import read_weights
 from .rotations import Array
@@ -80,16 +80,10 @@ def look_up(sentence: str, vocabulary: Mapping[str, int]) -> list[tuple[int, int
     return found
 
 # %% ../../nbs/motion/29_t2m.ipynb #b4e873dd
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it holds a Python object ({module}.{name}), which could run code")
-
-
 def read_vocabulary(path: Path, rows: int) -> dict[str, int]:
     """The row of each word, in a table of `rows` vectors."""
     try:
-        with path.open("rb") as file:
-            words = {str(word): range(rows)[row] for word, row in _PlainUnpickler(file).load().items()}
+        words = {str(word): range(rows)[row] for word, row in unpickle_plain(path.read_bytes()).items()}
     except Exception as error:  # damaged bytes can make the parser raise anything
         raise Unreadable(path, f"it was not read as a dictionary of words: {error}") from error
     if "unk" not in words:

@@ -7,19 +7,21 @@ __all__ = ['ESTIMATED', 'KnownCameras', 'read_realestate', 'read_middlebury', 'r
            'read_index']
 
 # %% ../../nbs/views/13_camera_files.ipynb #7cca7f9c
-import json
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.documents import read_json
 from ..core.errors import Unreadable, UserError
+from ..core.text import read_text
 from ..media.images import IMAGE_SUFFIXES
-from ..media.paths import composed
-from ..media.tables import read_text
+from ..media.lines import ending_numbers, lines_of, number_rows
+from ..media.paths import as_on_disk, composed, entries_of
 from .scenes import Film, Photos, Scene
 
 # %% ../../nbs/views/13_camera_files.ipynb #dbbcf1d2
@@ -51,31 +53,16 @@ def _known(path: Path, names: list[str], matrices: Any, intrinsics: Any, inverse
     poses[:, :3, :3] = turns.transpose(0, 2, 1) if inverse else turns
     return KnownCameras(names, poses, np.array(intrinsics, np.float64))
 
-# %% ../../nbs/views/13_camera_files.ipynb #343166de
-def _lines(path: Path, numbers: int, header: str = "") -> tuple[list[str], NDArray[np.float64]]:
-    """Each line's name and its last `numbers` numbers. A first line that matches `header` is passed over."""
-    lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    lines = [(n, line) for n, line in lines if not line.startswith("#")]
-    names, rows = [], []
-    for n, line in lines[1:] if lines and re.fullmatch(header, lines[0][1]) else lines:
-        cells = line.rsplit(maxsplit=numbers)
-        try:
-            rows.append(np.array(cells[-numbers:], np.float64).reshape(numbers))
-        except ValueError:
-            raise Unreadable(path, f"line {n} should end in {numbers} numbers with spaces between them") from None
-        names.append(cells[0] if len(cells) > numbers else "")
-    return names, np.reshape(rows, (-1, numbers))
-
 # %% ../../nbs/views/13_camera_files.ipynb #195309ea
 def read_realestate(path: Path) -> KnownCameras:
     """A RealEstate10K file. The names are microseconds, and the intrinsics are shares of width and height."""
-    names, rows = _lines(path, 18, header=r"\S+")
+    names, rows = number_rows(read_text(path), 18, path, named=True)
     return _known(path, names, rows[:, 6:].reshape(-1, 3, 4), rows[:, :4], inverse=True)
 
 
 def read_middlebury(path: Path) -> KnownCameras:
     """A Middlebury `*_par.txt`."""
-    names, rows = _lines(path, 21, header=r"\d+")
+    names, rows = number_rows(read_text(path), 21, path, named=True)
     matrices = np.concatenate([rows[:, 9:18].reshape(-1, 3, 3), rows[:, 18:, None]], 2)
     return _known(path, names, matrices, rows[:, [0, 4, 2, 5]], inverse=True)
 
@@ -84,8 +71,12 @@ def read_projection(path: Path) -> KnownCameras:
     """One picture's `*_P.txt`."""
     from scipy.linalg import rq
 
-    names, projection = _lines(path, 4, header="CONTOUR")
-    if len(names) != 3 or any(names) or not np.isfinite(projection).all() or not np.linalg.det(projection[:, :3]):
+    _, projection = number_rows(read_text(path), 4, path)
+    if (
+        len(projection) != 3
+        or not (np.abs(projection) < 1e50).all()
+        or np.linalg.matrix_rank(projection[:, :3]) < 3
+    ):
         raise Unreadable(path, "the file should hold a projection matrix, as 3 lines of 4 numbers")
     projection *= np.sign(np.linalg.det(projection[:, :3]))
     K = rq(projection[:, :3])[0]
@@ -94,16 +85,9 @@ def read_projection(path: Path) -> KnownCameras:
     return _known(path, [path.stem[:-2]], np.linalg.solve(K, projection), [intrinsics], inverse=True)
 
 # %% ../../nbs/views/13_camera_files.ipynb #1e2e0879
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise Unreadable(path, f"the file is not valid JSON: {error}") from error
-
-
 def read_transforms(path: Path) -> KnownCameras:
     """A `transforms.json` of Instant NGP or Nerfstudio."""
-    content = _read_json(path)
+    content = read_json(path)
     try:
         frames = [content | frame for frame in content["frames"]]
         matrices = [np.array(frame["transform_matrix"], np.float64)[:3].reshape(3, 4) for frame in frames]
@@ -123,26 +107,32 @@ def _stem(name: str) -> str:
 
 def _realestate_at(path: Path) -> list[KnownCameras]:
     """The cameras in `path`, unless it is absent or some other text, such as a caption."""
-    is_cameras = path.is_file() and re.search(r"(?m)^\s*\d+([ \t]+[-+\d.,eE]+){12}", read_text(path))
-    return [read_realestate(path)] if is_cameras else []
+    lines = lines_of(read_text(path) if path.is_file() else "")
+    return [read_realestate(path)] if any(ending_numbers(line, 12) for _, line in islice(lines, 50)) else []
 
 # %% ../../nbs/views/13_camera_files.ipynb #c66f360c
 def _transforms_in(folder: Path) -> list[Path]:
-    paths = (folder / f"transforms{split}.json" for split in ("", "_train", "_val", "_test"))
-    return [path for path in paths if path.is_file() and ESTIMATED not in read_text(path)]
+    splits = ("", "_train", "_val", "_valid", "_validation", "_test")
+    paths = (as_on_disk(folder / f"transforms{split}.json") for split in splits)
+    contents = {path: read_json(path) for path in paths if path.is_file()}
+    return [
+        path for path, own in contents.items() if not isinstance(own, dict) or own.get("generator") != "researchkit"
+    ]
 
 # %% ../../nbs/views/13_camera_files.ipynb #0f86a9f3
 def _files_of(photos: Sequence[Path]) -> list[KnownCameras]:
     folder = photos[0].parent
-    found = [read_middlebury(path) for path in sorted(folder.glob("[!.]*_par.txt"))]
-    found += [read_projection(path) for photo in photos if (path := folder / f"{photo.stem}_P.txt").is_file()]
+    beside = {composed(entry.name).casefold(): Path(entry) for entry in entries_of(folder)}
+    found = [read_middlebury(path) for name, path in beside.items() if name.endswith("_par.txt")]
+    projections = (composed(f"{photo.stem}_p.txt").casefold() for photo in photos)
+    found += [read_projection(beside[name]) for name in projections if name in beside]
     found += [read_transforms(path) for path in _transforms_in(folder)]
     for path in _transforms_in(folder.parent):  # it may describe other folders too
         known = read_transforms(path)
-        homes = {folder.name, re.sub(r"_\d+$", "", folder.name)}  # images_4 holds smaller copies of images
-        inside = [Path(name.replace("\\", "/")).parent.name in homes for name in known.names]
+        homes = {_stem(folder.name), re.sub(r"_\d+$", "", _stem(folder.name))}  # images_4 holds smaller copies
+        inside = [_stem(Path(name.replace("\\", "/")).parent.name) in homes for name in known.names]
         found.append(known._replace(names=[name * ours for name, ours in zip(known.names, inside, strict=True)]))
-    return found + _realestate_at(folder.parent / f"{folder.name}.txt")
+    return found + _realestate_at(as_on_disk(folder.parent / f"{folder.name}.txt"))
 
 # %% ../../nbs/views/13_camera_files.ipynb #2e625d65
 def true_poses(scene: Scene) -> NDArray[np.float64]:
@@ -157,7 +147,7 @@ def true_poses(scene: Scene) -> NDArray[np.float64]:
         ]
         return timed[0].poses if timed and np.isnan(poses).any() else poses
     if isinstance(scene, Film) and isinstance(scene.video.source, Path):
-        for known in _realestate_at(path := scene.video.source.with_suffix(".txt")):
+        for known in _realestate_at(path := as_on_disk(scene.video.source.with_suffix(".txt"))):
             if len(known.poses) != len(scene):
                 raise Unreadable(path, f"it has {len(known.poses)} cameras for a video of {len(scene)} frames")
             return known.poses
@@ -171,7 +161,7 @@ def _are_frames(values: Any) -> bool:
 # %% ../../nbs/views/13_camera_files.ipynb #16f2fb1b
 def read_index(path: Path) -> dict[str, tuple[list[int], list[int]]]:
     """The context and the target frames of each scene that has some."""
-    content, chosen = _read_json(path), {}
+    content, chosen = read_json(path), {}
     if not isinstance(content, dict):
         raise UserError(f"{path} should map each scene's name to its context and target frames")
     for name, entry in content.items():

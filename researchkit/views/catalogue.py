@@ -18,8 +18,17 @@ from numpy.typing import NDArray
 from ..core.errors import Unreadable, UserError
 from ..media.file_lists import FileList
 from ..media.images import IMAGE_SUFFIXES
-from ..media.paths import Folder, add_file, composed, expand_paths, is_litter, natural_key, walk
-from ..media.shards import ShardIndex
+from researchkit.media.paths import (
+    Folder,
+    add_file,
+    composed,
+    expand_paths,
+    is_litter,
+    natural_key,
+    telling_example,
+    walk,
+)
+from ..media.shards import ShardIndex, packed_folder
 from ..media.splits import split_in, split_named
 from ..media.video import VIDEO_SUFFIXES, Video
 from .scenes import Film, Photos, Scene
@@ -70,7 +79,8 @@ def _film_in(shards: ShardIndex, sample: int) -> Film:
     for extension in present:
         if f".{extension}".endswith(VIDEO_SUFFIXES):
             return Film(Video(shards.read(sample, extension), shards.name(sample)))
-    raise Unreadable(shards.name(sample), f"the sample has no video, only {', '.join(present)}")
+    advice = "; if this is a packed folder, unpack it" * bool(packed_folder([shards.path(sample)]))
+    raise Unreadable(shards.name(sample), f"the sample has no video, only {', '.join(present)}{advice}")
 
 # %% ../../nbs/views/09_catalogue.ipynb #a8567ec8
 @dataclass(frozen=True, eq=False)
@@ -133,7 +143,7 @@ def find_scenes(patterns: Sequence[str | Path], cache_dir: Path | None = None) -
         samples.append((f"{known[path][0]}/{key}", path, 0, known[path][1]))
     ignored = shards.skipped + [entry for entry in ignored if not entry[0].lower().endswith((".txt", ".json"))]
     if not (scenes := albums + videos + samples):
-        example = "".join(f" ({path}: {reason})" for path, reason in ignored[:1])
+        example = telling_example(ignored)
         raise UserError(f"no scenes in {', '.join(map(str, patterns))}{example}; give videos, photos or tar shards")
     files, named = FileList.of(photos + videos + tars), [split_in(Path(tar[1]).name) for tar in tars]
     named = named if len(set(named)) > 1 or albums or videos else [None] * len(tars)
