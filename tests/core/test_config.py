@@ -25,6 +25,7 @@ def read(folder, content, **flags):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("0.0001", "1e-4").replace("true", "yes").replace("[photos]", "./photos/"),
         CLEAN.replace("1000", "1_000").replace("0.0001", '"0.0001"'),
@@ -49,7 +50,8 @@ def test_files_as_people_save_them(tmp_path, content):
         ("data:\n\t- photos", "line 2.*spaces, not tabs"),
         ("- lr", "setting: value"),
         ("lr: !!python/object/apply:os.getcwd []", "line 1"),
-        ("wandb_name: café".encode("cp1252"), "save it as UTF-8"),
+        (b"lr: 0.1\0", "not plain text"),
+        (r'out: "runs\001"', "line 1.*single quotes"),
     ],
 )
 def test_bad_files_are_named(tmp_path, content, expected):
