@@ -36,21 +36,22 @@ class Entry(NamedTuple):
     split: str = ""
 
 # %% ../../nbs/encoder/11_lists.ipynb #636be7cd
-_SUFFIX = f"(?i:{'|'.join(map(re.escape, MEDIA_SUFFIXES))})"
-_ENTRY = re.compile(rf'{_SUFFIX}(?![^\s,;"])|\.[a-zA-Z]\w{{1,4}}"?([,;\t]"?\w| \d+$)')
+_SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in MEDIA_SUFFIXES)})"
+_ENTRY = re.compile(rf'{_SUFFIX}(?![^\s,;"])|\.[a-zA-Z]\w{{1,4}}"?([,;\t]"?\w| \d+$)|^\S+\.[a-zA-Z]\w{{1,4}}$')
 
 
 def _first_entry(lines: Sequence[str]) -> int:
     return next((place for place, line in enumerate(lines) if _ENTRY.search(line) and line[:2] != "# "), 0)
 
 # %% ../../nbs/encoder/11_lists.ipynb #6391e6e5
-_LABEL = r'\s++"?[-+]?[\d.,]++"?(?!\S)'
+_LABEL = r'\s++"?[-+]?[\d.]++(?:,0++)?"?(?!\S)'
+_END, _ANY_END = re.compile(rf'{_SUFFIX}"?(?={_LABEL}|$)'), re.compile(rf'{_SUFFIX}"?(?=\s)')
+_REST = re.compile(rf'((?:{_LABEL})*+)\s*+(|.+\.(?i:npy)"?)')
 
 
 def _spaced(line: str) -> tuple[str, list[str], str] | None:
     """A line's file, labels and index file."""
-    end = re.search(rf'{_SUFFIX}"?(?={_LABEL}|$)', line) or re.search(rf'{_SUFFIX}"?(?=\s)', line)
-    if not end or not (rest := re.fullmatch(rf"((?:{_LABEL})*+)\s*+(|.+\.(?i:npy)\"?)", line[end.end() :])):
+    if not (end := _END.search(line) or _ANY_END.search(line)) or not (rest := _REST.fullmatch(line, end.end())):
         return None
     return line[: end.end()].strip('"'), rest[1].replace('"', "").split(), rest[2].strip('"')
 
@@ -101,7 +102,7 @@ def _table_entries(path: Path) -> list[Entry]:
     start = _first_entry(["\t".join(cells) for _, cells in rows[:100]])
     above = [(line, [*map(column_name, cells)]) for line, cells in rows[:start] if _is_header(cells)]
     header = above[-1][1] if above else []
-    rows = list(rows_under(above[-1], rows[start:], path)) if above else rows[start:]
+    rows = list(rows_under(above[-1], rows, path)) if above else rows[start:]
     if not rows:
         return []
     (file, label_columns), entries = _columns(header, rows[0][1]), []

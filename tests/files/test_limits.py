@@ -1,5 +1,6 @@
 """Past a limit the command line refuses quickly, in little memory; below it, large files are read."""
 
+import importlib
 import io
 import math
 import multiprocessing
@@ -39,8 +40,8 @@ def capped(*arguments):
         resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time()) + SECONDS,) * 2)
         sender.send(tuple(cli(*arguments)))
 
-    if arguments[0] != "sweep":
-        find_recipe(arguments[0])  # imports are not what is measured
+    find_recipe("groupdiff" if arguments[0] == "sweep" else arguments[0])  # imports are not what is measured
+    importlib.import_module("researchkit.engine.sweeping")
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     (process := context.Process(target=run)).start()
@@ -189,7 +190,7 @@ def laughs(line):
 )
 def test_yaml(tmp_path, text, limit):
     file = put(tmp_path / "a.yaml", text)
-    assert limit in capped("groupdiff", "train", "--config", file, "--out", tmp_path / "run")
+    assert limit in capped("groupdiff", "inspect", "--config", file)
     assert limit in capped("sweep", file, "--out", tmp_path / "sweep")
 
 

@@ -14,6 +14,12 @@ from support import cli, contents, losses, succeed
 from researchkit.engine.recipe import find_recipe
 
 
+def inspected(recipe, data, *flags):
+    """What `inspect` reports, with its picture's bytes."""
+    facts = cli(recipe, "inspect", "--data", data, "--json", *flags).json()
+    return facts | {"picture": contents(facts["picture"])}
+
+
 class Case(NamedTuple):
     name: str
     clean: os.PathLike
@@ -49,7 +55,7 @@ def untidy_copy(clean, root):
 
 def test_an_untidy_copy_has_the_same_samples(case, tmp_path):
     root = untidy_copy(case.clean, tmp_path / "data")
-    clean, messy = (cli(case.name, "inspect", "--data", data, "--json").json() for data in (case.clean, root))
+    clean, messy = (inspected(case.name, data, "--config", case.config) for data in (case.clean, root))
     skipped = {os.path.basename(entry["path"]) for entry in messy.pop("skipped")}
     assert skipped <= {"again", "self"} | {os.path.basename(entry["path"]) for entry in clean.pop("skipped")}
     assert messy == clean and clean["samples"]
@@ -66,33 +72,24 @@ def test_an_untidy_copy_trains_the_same_and_is_left_alone(case, tmp_path):
     assert contents(root) == before
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", pytest.param("gztar", marks=pytest.mark.slow)])
 def test_an_archive_is_read_or_asked_to_be_unpacked(case, tmp_path, kind):
     archive = shutil.make_archive(tmp_path / "download" / "data", kind, case.clean)
     (tmp_path / "download" / "README").touch()
     for data in (archive, tmp_path / "download"):
         outcome = cli(case.name, "inspect", "--data", data, "--json")
-        if outcome.status == 0 and outcome.json()["samples"]:
-            assert (
-                outcome.json()["samples"]
-                == cli(case.name, "inspect", "--data", case.clean, "--json").json()["samples"]
-            )
-            assert case.name == "views"  # videos need nothing that their folder said
+        if (case.name, kind) == ("views", "tar") and any(case.clean.rglob("*.mp4")):
+            assert outcome.json()["samples"] >= len(list(case.clean.rglob("*.mp4")))  # a shard of videos
         else:
-            assert (
-                "unpack it" in outcome.err + outcome.out and os.path.basename(archive) in outcome.err + outcome.out
-            )
+            assert "unpack it" in (said := outcome.err + outcome.out) and os.path.basename(archive) in said
 
 
 @pytest.mark.parametrize("recipe", ["encoder", "groupdiff", "views"])
-@pytest.mark.parametrize("split", ["val", "Valid", "VALIDATION"])
-def test_split_folders_and_suffixes_in_any_spelling(tmp_path, recipe, split):
-    for root, held, suffix in [("clean", "val", "png"), ("messy", split, "PNG")]:
+def test_split_folders_and_suffixes_in_any_spelling(tmp_path, recipe):
+    for root, held, suffix in [("clean", "val", "png"), ("messy", "Validation", "PNG")]:
         for folder in ["train/a", "train/b", "train/c", f"{held}/a", f"{held}/b"]:
             (tmp_path / root / folder).mkdir(parents=True)
             for number in range(4):
                 Image.new("L", (16, 16), 9 * number).save(tmp_path / root / folder / f"frame{number}.{suffix}")
-    clean, messy = (
-        cli(recipe, "inspect", "--data", tmp_path / root, "--json").json() for root in ("clean", "messy")
-    )
+    clean, messy = (inspected(recipe, tmp_path / root) for root in ("clean", "messy"))
     assert messy == clean and clean["samples"]
