@@ -40,7 +40,7 @@ def _refuse_equal_keys(node: yaml.MappingNode) -> None:
             seen.add(key.value)
 
 # %% ../../nbs/core/02b_documents.ipynb #a4cec8bb
-def _mend_escapes(node: yaml.ScalarNode) -> None:
+def _mend_escapes(node: Any) -> None:
     node.value = node.value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # the rest stand for raw bytes in file names
         raise yaml.MarkedYAMLError(problem="an escape here stands for no character", problem_mark=node.start_mark)

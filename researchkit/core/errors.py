@@ -9,13 +9,17 @@ __all__ = ['UserError', 'Unreadable', 'unknown_name']
 import difflib
 from collections.abc import Iterable
 
+# %% ../../nbs/core/00_errors.ipynb #cc6868e9
+def _shortened(text: str) -> str:
+    return "\n".join(f"{line[:1500]} … {line[-500:]}" if len(line) > 2500 else line for line in text.split("\n"))
+
 # %% ../../nbs/core/00_errors.ipynb #7fd67633
 class UserError(Exception):
     """A mistake in a user's settings or files."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.message = message
+        self.message = _shortened(message)
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         return self.message  # fastai rewrites `args` of whatever is raised inside a callback
@@ -26,7 +30,7 @@ class Unreadable(UserError):
 
     def __init__(self, path: object, reason: str) -> None:
         super().__init__(f"{path}: {reason}")
-        self.path, self.reason = str(path), reason
+        self.path, self.reason = str(path), _shortened(reason)
 
     def __reduce__(self) -> tuple[type["Unreadable"], tuple[str, str]]:
         return type(self), (self.path, self.reason)  # so that it survives the trip from a loader worker

@@ -21,7 +21,7 @@ from ..core.files import atomic_file
 from ..core.progress import reporting
 from .config import PredictOptions
 from .embedder import Embedder, stacked_features, tokens_of
-from .listings import MEDIA_SUFFIXES
+from .lists import MEDIA_SUFFIXES
 from ..engine.world import World
 from ..media.paths import files_in
 from ..media.tables import write_table

@@ -38,7 +38,7 @@ class Bvh:
 
     def positions(self) -> Array:
         """Of every joint, [T, J, 3]."""
-        columns = zip(self.channels, self.values.any(0), strict=True)
+        columns = zip(self.channels, np.ravel(self.values.any(0)), strict=True)
         placed = {0} | {joint for (joint, channel), used in columns if used and channel.endswith("position")}
         positions = np.empty((len(self.values), len(self.names), 3))
         for start in range(0, len(positions), 2048):  # the rotations of a long take would fill the memory
