@@ -114,7 +114,7 @@ def _list_listing(paths: Sequence[Path], reading: Reading) -> Listing:
     written = [entry.labels * reading.labelled for entry in entries]
     words = {label for labels in written for label in labels}
     numbered = 2 * sum(
-        bool(re.fullmatch(r"[-+]?[\d.]+(,0+)?", label)) for labels in written for label in labels
+        bool(re.fullmatch(r"[-+]?[\d.]+(,0+|[eE][-+]\d+)?", label)) for labels in written for label in labels
     ) >= sum(map(len, written))
     names = None if numbered else sorted(words)
     places = {name: place for place, name in enumerate(names or [])}

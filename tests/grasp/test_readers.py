@@ -258,7 +258,13 @@ def test_bad_samples_are_skipped_and_listed(tmp_path):
     put(tmp_path / "01/pcd0101cpos.txt", "1 1\n")
     put(tmp_path / "own/more.csv", "image,text,x,y,width,height,angle\nm.png,it,nan,1,1,1,0\nno.png,it,1,1,1,1,0\n")
     samples, skipped = skipped_by_inspect(tmp_path)
-    expected = ["object 1: the object has no", "object 2: the sentence", "object 3", "1.json: not JSON", "outside"]
+    expected = [
+        "object 1: the object has no",
+        "object 2: the sentence",
+        "object 3",
+        "1.json: the file is not valid JSON",
+        "outside",
+    ]
     expected += [
         "3.json: its photo",
         "pcd0100: 1 rectangles with NaN",

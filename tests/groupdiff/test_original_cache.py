@@ -78,7 +78,7 @@ def test_padding(tmp_path, options, kept):
         (lambda path: path.unlink(), "No such file"),
         (lambda path: path.write_bytes(path.read_bytes()[:-2]), "cut short"),
         (lambda path: np.save(path, np.zeros((1, 4, 3, 3))), "shape is"),
-        (lambda path: np.save(path, np.array([{}]), allow_pickle=True), "not a plain"),
+        (lambda path: np.save(path, np.array([{}]), allow_pickle=True), "pickles are never loaded"),
         (lambda path: np.save(path, np.load(path) * np.nan), "finite"),
     ],
 )
