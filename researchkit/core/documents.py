@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from .errors import Unreadable, UserError
-from .limits import MAX_ALIASED, MAX_NESTING, over_limit
+from .limits import MAX_ALIASED, MAX_NESTING, MAX_YAML_VALUES, over_limit
 from .text import decode_text, read_text
 
 # %% ../../nbs/core/02b_documents.ipynb #a2862c8f
@@ -61,6 +61,9 @@ class _Loader(_Words):
         self.depth += opens
         if self.depth > MAX_NESTING:
             raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=event.start_mark)
+        if len(self.measures) > MAX_YAML_VALUES:
+            too_many = over_limit("values", MAX_YAML_VALUES, "check that this is the right file")
+            raise yaml.MarkedYAMLError(problem=too_many, problem_mark=event.start_mark)
         node: Any = super().compose_node(parent, index)
         self.depth -= opens
         if not isinstance(event, yaml.AliasEvent):

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'MAX_FRAME_PIXELS', 'MAX_VIDEO_FRAMES', 'MAX_MOTION_FRAMES', 'MAX_JOINTS', 'MAX_JOINT_FRAMES',
-           'MAX_ARRAY_BYTES', 'MAX_LINE', 'MAX_NESTING', 'MAX_ALIASED', 'MAX_LINK_VISITS', 'MAX_SWEEP_POINTS',
-           'over_limit']
+           'MAX_ARRAY_BYTES', 'MAX_LINE', 'MAX_NESTING', 'MAX_YAML_VALUES', 'MAX_ALIASED', 'MAX_LINK_VISITS',
+           'MAX_SWEEP_POINTS', 'over_limit']
 
 # %% ../../nbs/core/00a_limits.ipynb #aed01712
 MAX_PIXELS = 250_000_000  # of an image
@@ -17,6 +17,7 @@ MAX_JOINT_FRAMES = 50_000_000  # its joints times its frames
 MAX_ARRAY_BYTES = 2**31  # of a motion's array, unpacked
 MAX_LINE = 1_000_000  # characters
 MAX_NESTING = 100  # levels of YAML, JSON, joints or folders
+MAX_YAML_VALUES = 200_000  # keys included; PyYAML would take minutes over a large file of data
 MAX_ALIASED = 1_000_000  # characters that the aliases of a YAML file repeat
 MAX_LINK_VISITS = 100  # ways that lead to one link to a folder
 MAX_SWEEP_POINTS = 100_000

@@ -44,7 +44,7 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 # %% ../../nbs/media/01_paths.ipynb #981568b0
 @lru_cache(maxsize=256)
-def _spellings(folder: Path, changed: int) -> dict[str, list[str]]:
+def _spellings(folder: str, changed: int) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in os.listdir(folder):
         found.setdefault(composed(name).casefold(), []).append(name)
@@ -53,18 +53,19 @@ def _spellings(folder: Path, changed: int) -> dict[str, list[str]]:
 # %% ../../nbs/media/01_paths.ipynb #ddae858c
 def as_on_disk(path: Path) -> Path:
     """`path` as the disk spells it, or unchanged if there is no such file."""
-    if os.path.lexists(path):
+    found, missing = os.fspath(path), list[str]()
+    while found and len(missing) <= MAX_NESTING and not os.path.lexists(found):
+        found, part = os.path.split(found)
+        missing.insert(0, composed(part))
+    try:
+        for part in missing:
+            folder = os.path.abspath(found)
+            names = _spellings(folder, os.stat(folder).st_mtime_ns).get(part.casefold(), [])
+            (name,) = [name for name in names if composed(name) == part] or names
+            found = os.path.join(found, name)
+    except (OSError, ValueError):
         return path
-    found = Path()
-    for part in path.parts:
-        if not os.path.lexists(found / part):
-            try:
-                names = _spellings(found.absolute(), found.stat().st_mtime_ns).get(composed(part).casefold(), [])
-                (part,) = [name for name in names if composed(name) == composed(part)] or names
-            except (OSError, ValueError):
-                return path
-        found /= part
-    return found
+    return Path(found) if missing else path
 
 # %% ../../nbs/media/01_paths.ipynb #334e4955
 def entries_of(path: Path) -> list[os.DirEntry[str]]:

@@ -32,12 +32,20 @@ MEMORY, SECONDS = 2**29, 10  # beyond what the process has at the start; CPU tim
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and a limit on the address space")
 
 
-def capped(*arguments):
+slow = pytest.mark.slow
+
+
+def first_then_slow(name, first, *others):
+    """One case of each limit runs by default."""
+    return pytest.mark.parametrize(name, [first, *(pytest.param(other, marks=slow) for other in others)])
+
+
+def capped(*arguments, seconds=SECONDS):
     """What the command prints, in a process that is killed past the caps."""
 
     def run():
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time()) + SECONDS,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time()) + seconds,) * 2)
         sender.send(tuple(cli(*arguments)))
 
     find_recipe("groupdiff" if arguments[0] == "sweep" else arguments[0])  # imports are not what is measured
@@ -80,7 +88,7 @@ def png(width, height):
 GRASPS = "image,text,x,y,width,height,angle,mask\n{},it,9,9,8,4,0,{}\n"
 
 
-@pytest.mark.parametrize("recipe", ["encoder", "groupdiff", "views", "grasp"])
+@first_then_slow("recipe", "groupdiff", "encoder", "views", "grasp")
 def test_pixels(tmp_path, recipe):
     for name in ("a/1.png", "a/2.png"):
         put(tmp_path / name, png(16_000, 16_000))
@@ -88,6 +96,7 @@ def test_pixels(tmp_path, recipe):
     assert "limit of 250,000,000 pixels" in capped(recipe, "inspect", "--data", tmp_path, "--json")
 
 
+@slow
 def test_pixels_of_a_mask(tmp_path):
     Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
     put(tmp_path / "mask.png", png(16_000, 16_000))
@@ -95,6 +104,7 @@ def test_pixels_of_a_mask(tmp_path):
     assert "limit of 250,000,000 pixels" in capped("grasp", "inspect", "--data", tmp_path, "--json")
 
 
+@slow
 def test_pixels_of_a_frame(tmp_path):
     put(tmp_path / "a.mp4", b"YUV4MPEG2 W12000 H12000 F25:1 C420\nFRAME\n")
     assert "limit of 134,217,728 pixels in a frame" in capped("views", "inspect", "--data", tmp_path, "--json")
@@ -139,13 +149,14 @@ BVH = {
 }
 
 
-@pytest.mark.parametrize("limit", BVH)
+@first_then_slow("limit", *BVH)
 def test_bvh_files(tmp_path, limit):
     put(tmp_path / "captions.csv", "file,caption\na.bvh,walks")
     put(tmp_path / "a.bvh", BVH[limit]())
     assert f"limit of {limit}" in capped("motion", "inspect", "--data", tmp_path, "--json")
 
 
+@slow
 @pytest.mark.parametrize(
     "frames, fps, limit",
     [(1_000_001, 120, "1,000,000 frames;"), (10**9, 120, "2,147,483,648 bytes"), (1001, 1, "1,000,000 frames at")],
@@ -162,8 +173,9 @@ def test_motion_arrays(tmp_path, frames, fps, limit):
     assert f"limit of {limit}" in capped("motion", "inspect", "--data", tmp_path, "--fps", 1000, "--json")
 
 
-@pytest.mark.parametrize("recipe, name", [("encoder", "a.txt"), ("grasp", "a.csv"), ("motion", "captions.csv")])
-def test_a_long_line_and_a_huge_wrong_file(tmp_path, recipe, name):
+@first_then_slow("recipe", "grasp", "encoder", "motion")
+def test_a_long_line_and_a_huge_wrong_file(tmp_path, recipe):
+    name = "captions.csv"
     put(tmp_path / name, "file\n" + "x" * 1_000_001)
     assert "line 2: it is over the limit of 1,000,000 characters" in capped(
         recipe, "inspect", "--data", tmp_path / name
@@ -177,36 +189,47 @@ def laughs(line):
     return "a0: &a0 {ha: ha}\n" + "".join(f"a{n + 1}: &a{n + 1} {line % (f'*a{n}, ' * 10)}\n" for n in range(12))
 
 
-@pytest.mark.parametrize(
-    "text, limit",
-    [
-        (laughs("[%s]"), "limit of 1,000,000 characters repeated by aliases"),
-        (laughs("{<<: [%s]}"), "limit of 1,000,000 characters repeated by aliases"),
-        ("data: &a [*a]", "lies inside the value"),
-        ("data: " + "[" * 100_000, "limit of 100 levels"),
-        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(999)), "limit of 100 levels"),
-    ],
-    ids=["aliases", "merges", "a cycle", "brackets", "a chain"],
-)
-def test_yaml(tmp_path, text, limit):
+YAML = {
+    "aliases": (laughs("[%s]"), "limit of 1,000,000 characters repeated by aliases"),
+    "merges": (laughs("{<<: [%s]}"), "limit of 1,000,000 characters repeated by aliases"),
+    "a cycle": ("data: &a [*a]", "lies inside the value"),
+    "brackets": ("data: " + "[" * 100_000, "limit of 100 levels"),
+    "a chain": (
+        "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(999)),
+        "limit of 100 levels",
+    ),
+}
+
+
+@slow
+def test_a_large_file_of_data_given_as_a_config(tmp_path):
+    file = put(tmp_path / "a.yaml", "- 1\n" * 5_000_000)
+    assert "limit of 200,000 values" in capped("groupdiff", "inspect", "--config", file, seconds=30)
+
+
+@first_then_slow("kind", *YAML)
+def test_yaml(tmp_path, kind):
+    text, limit = YAML[kind]
     file = put(tmp_path / "a.yaml", text)
     assert limit in capped("groupdiff", "inspect", "--config", file)
     assert limit in capped("sweep", file, "--out", tmp_path / "sweep")
 
 
+@slow
 def test_points_of_a_sweep(tmp_path):
     grid = "".join(f"  {name}: {list(range(1, 100))}\n" for name in ("steps", "width", "depth", "batch_size"))
     file = put(tmp_path / "a.yaml", f"recipe: groupdiff\ngrid:\n{grid}")
     assert "limit of 100,000 points" in capped("sweep", file, "--out", tmp_path / "sweep")
 
 
-@pytest.mark.parametrize("levels", [101, 10**6])
+@first_then_slow("levels", 101, 10**6)
 def test_json_nesting(tmp_path, levels):
     put(tmp_path / "a.png", b"")
     put(tmp_path / "a.json", "[" * levels + "]" * levels)
     assert "limit of 100 levels" in capped("grasp", "inspect", "--data", tmp_path)
 
 
+@slow
 @pytest.mark.parametrize("pattern", ["", "**/*.png"])
 def test_deep_folders_and_a_maze_of_links(tmp_path, pattern):
     put(tmp_path.joinpath("deep", *"a" * 120, "1.png"), b"")
@@ -229,7 +252,7 @@ def test_files_just_below_the_limits_are_read(tmp_path):
     assert read_bvh(put(tmp_path / "a.bvh", rig(JOINT * 99 + "}\n" * 99))).positions()[0, -1, 1] == 99
 
 
-@pytest.mark.slow
+@slow
 def test_the_largest_files_that_people_bring_are_read(tmp_path):
     Image.new("L", (16_320, 12_240), 90).save(tmp_path / "phone.jpg")  # 200 megapixels
     assert read_image(tmp_path / "phone.jpg", 224).getextrema() == (90, 90)

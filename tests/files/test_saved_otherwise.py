@@ -1,6 +1,7 @@
 """Every table, list and document that a recipe reads, saved in other ways, holds the same values."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,6 @@ import numpy as np
 import pytest
 from messy import STYLES, Style
 from PIL import Image
-from support import cli
 
 from researchkit.core.config import resolve_config
 from researchkit.core.errors import UserError
@@ -92,8 +92,15 @@ def test_encoder_lists_that_are_joined_or_lie_in_split_folders(tmp_path):
 )
 def test_a_doubtful_encoder_table_is_refused(tmp_path, content, cause):
     (tmp_path / "list.csv").write_bytes(content)
-    outcome = cli("encoder", "inspect", "--data", tmp_path / "list.csv")
-    assert outcome.status == 2 and "list.csv" in outcome.err and cause in outcome.err
+    with pytest.raises(UserError, match=f"list.csv.*{cause}"):
+        listed(tmp_path / "list.csv")
+
+
+def test_a_name_that_two_files_fit_is_not_guessed(tmp_path):
+    if len(set(map(os.stat, photos(tmp_path, ["a.png", "A.png"])))) == 1:
+        pytest.skip("this disk ignores case")
+    (tmp_path / "list.txt").write_text("A.png 1\nA.PNG 2")
+    assert listed(tmp_path / "list.txt")[0] == [tmp_path / "A.png", tmp_path / "A.PNG"]
 
 
 @encodings

@@ -30,7 +30,12 @@ class Case(NamedTuple):
         return cli(self.name, "train", "--data", *data, "--out", out, *flags)
 
 
-@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
+RECIPES = sorted(entry_points(group="researchkit.recipes").names)
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "grasp")) for name in RECIPES]
+)
 def case(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     example = find_recipe(request.param).example(folder / "data")
@@ -84,7 +89,7 @@ def test_an_archive_is_read_or_asked_to_be_unpacked(case, tmp_path, kind):
             assert "unpack it" in (said := outcome.err + outcome.out) and os.path.basename(archive) in said
 
 
-@pytest.mark.parametrize("recipe", ["encoder", "groupdiff", "views"])
+@pytest.mark.parametrize("recipe", ["groupdiff", "views", pytest.param("encoder", marks=pytest.mark.slow)])
 def test_split_folders_and_suffixes_in_any_spelling(tmp_path, recipe):
     for root, held, suffix in [("clean", "val", "png"), ("messy", "Validation", "PNG")]:
         for folder in ["train/a", "train/b", "train/c", f"{held}/a", f"{held}/b"]:
