@@ -15,11 +15,11 @@ from researchkit.groupdiff.config import EvalOptions
 from researchkit.groupdiff.evaluation import evaluate
 
 
-def scores_of(run: Path, options: argparse.Namespace, cfg: float) -> dict[str, float]:
-    kept = run / f"scores_{options.extractor.replace('/', '_')}_{options.count}_cfg{cfg}.json"
+def scores_of(run: Path, options: argparse.Namespace, guidance: float) -> dict[str, float]:
+    kept = run / f"scores_{options.extractor.replace('/', '_')}_{options.count}_guidance{guidance}.json"
     if not kept.exists():
         asked = EvalOptions(
-            data=(options.data,), split="train", extractor=options.extractor, count=options.count, cfg=cfg
+            data=(options.data,), split="train", extractor=options.extractor, count=options.count, guidance=guidance
         )
         world = join_world()
         kept.write_text(json.dumps(evaluate(rk.load(run).to(world.device), asked, world)))
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--cfg", type=float, nargs="+", default=[1.0, 2.0])
+    parser.add_argument("--guidance", type=float, nargs="+", default=[1.0, 2.0])
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--extractor", default="timm/resnet18.a1_in1k")
     options = parser.parse_args()
@@ -44,12 +44,12 @@ def main() -> None:
         for seed, run in zip(options.seeds, runs, strict=True):
             settings = {"steps": options.steps, "group_size": size, "seed": seed, "eval_every": options.steps}
             rk.learner("groupdiff", preset="tiny", data=options.data, out=run, **settings).run()
-        for cfg in options.cfg:
-            scores = [scores_of(run, options, cfg) for run in runs]
+        for guidance in options.guidance:
+            scores = [scores_of(run, options, guidance) for run in runs]
             columns = [[one[name] for one in scores] for name in ("fid", "precision", "recall")]
             cells = [f"{statistics.mean(c):.3g} ± {statistics.stdev(c) if c[1:] else 0:.2g}" for c in columns]
             lines.append(
-                f"| {size} | {cfg:g} | {' | '.join(cells)} | {', '.join(f'{fid:.3g}' for fid in columns[0])} |"
+                f"| {size} | {guidance:g} | {' | '.join(cells)} | {', '.join(f'{fid:.3g}' for fid in columns[0])} |"
             )
     print("\n".join(lines))
 

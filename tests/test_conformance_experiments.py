@@ -120,7 +120,7 @@ def test_fine_tuning_reports_and_freezing_holds(case, tmp_path):
 
 OTHER_RESOLUTION = {
     "encoder": {"image_size": 28},
-    "grasp": {"input_size": 96},
+    "grasp": {"image_size": 96},
     "groupdiff": {"image_size": 16},
     "motion": {"window_length": 24},
     "views": {"image_size": 16},

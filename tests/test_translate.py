@@ -136,7 +136,7 @@ GROUPDIFF = [
     ("entity", "e", {"wandb_entity": "e"}),
     ("exp_name", "x", {"out": "/o/GroupDiff/x"}, "--output_dir /o"),
     ("enable_wandb", "", {"wandb": True}),
-    ("cfg", "1.65", {"cfg": 1.65}),
+    ("cfg", "1.65", {"guidance": 1.65}),
     ("guidance_low", "0.1", {"guidance_low": 0.1}, DIT),
     ("guidance_high", "0.9", {"guidance_high": 0.9}, DIT),
     ("fid_stats_path", "/s.npz", {"fid_stats": "/s.npz"}),
@@ -156,11 +156,11 @@ SGD, ONE_CYCLE, RESTARTS = (
 )
 GRASP = [
     ("train_tar", "/s/*.tar", {"data": ["/s/*.tar"]}),
-    ("val_percent", "5", {"val_percent": 5}),
-    ("input_size", "320", {"input_size": 320}),
+    ("val_percent", "5", {"val_share": 0.05}),
+    ("input_size", "320", {"image_size": 320}),
     ("word_len", "20", {"max_tokens": 20}),
     ("width_factor", "150", {"width_factor": 150}),
-    ("use_depth", "True", {"depth": True}),
+    ("use_depth", "True", {"use_depth": True}),
     ("use_grasp_masks", "False", {"outputs": "mask"}),
     ("batch_size", "48", {"batch_size": 48, "lr": 1e-4}),
     ("batch_size_val", "8", {"val_batch_size": 8}),
@@ -294,7 +294,7 @@ MOTION = [
     ("model.target", "models.PathModel", {"follow_path": True, "guidance": 3, "kinematic_loss": "hml263_path260"}),
     ("model.ema_decay", "0.9", {"ema_decay": 0.9}),
     (f"{M}hidden_dim", "256", {"width": 256}),
-    (f"{M}ffn_dim", "256", {"hidden": 256}),
+    (f"{M}ffn_dim", "256", {"mlp_width": 256}),
     (f"{M}freq_dim", "64", {"time_width": 64}),
     (f"{M}num_heads", "4", {"heads": 4}),
     (f"{M}num_layers", "4", {"depth": 4}),
@@ -381,9 +381,9 @@ DEFAULTS = {
         "epochs": 50,
         "optimizer": "adam",
         "decay_epochs": [35],
-        "input_size": 416,
+        "image_size": 416,
     }
-    | {"weight_decay": 0, "backbone_lr_scale": 0.1, "max_tokens": 17, "val_percent": 10, "decoder_layers": 3},
+    | {"weight_decay": 0, "backbone_lr_scale": 0.1, "max_tokens": 17, "val_share": 0.1, "decoder_layers": 3},
     "views": {"batch_size": 8, "lr": 1e-4, "endless": True, "schedule": "constant", "width": 768, "seed": 42}
     | {"jitter": "random", "num_frames": 6, "warmup_steps": 1000, "eval_every": 2000, "state_dropout": 0.5},
     "motion": {"batch_size": 256, "val_batch_size": 64, "lr": 2e-4, "steps": 100_000, "seed": 1234, "min_lr": 1e-6}

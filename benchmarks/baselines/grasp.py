@@ -47,7 +47,7 @@ def write_data(data: Path) -> None:
 
 def settings(size: str, folder: Path) -> dict:
     sizes = SMALL if size == "small" else {"batch_size": 2}
-    return {"preset": "crog", "data": folder / "data", "input_size": 224, "val_percent": 0, **sizes}
+    return {"preset": "crog", "data": folder / "data", "image_size": 224, "val_share": 0, **sizes}
 
 
 class Crog(Baseline):
@@ -56,7 +56,7 @@ class Crog(Baseline):
         super().__init__(learn, self.network.parameters())
 
     def letterboxed(self, image: Image.Image, method: Image.Resampling, fill=0) -> torch.Tensor:
-        side = self.config.input_size
+        side = self.config.image_size
         canvas, height = Image.new(image.mode, (side, side), fill), side * image.height // image.width
         canvas.paste(image.resize((side, height), method), (0, (side - height) // 2))
         return torch.from_numpy(np.array(canvas))

@@ -23,7 +23,9 @@ from researchkit.motion.config import PRESETS
 from researchkit.motion.losses import kinematic_matrix
 from researchkit.motion.packing import draw_clocks, pack
 
-SMALL = {name: PRESETS["tiny"][name] for name in ("width", "hidden", "heads", "depth", "time_width", "batch_size")}
+SMALL = {
+    name: PRESETS["tiny"][name] for name in ("width", "mlp_width", "heads", "depth", "time_width", "batch_size")
+}
 WORDS = "a person walks runs turns left right forward slowly and then raises both arms jumps twice".split()
 
 

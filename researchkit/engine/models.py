@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ..core.config import renamed
 from ..core.errors import UserError, unknown_name
 from ..core.files import atomic_folder, read_record, write_record
 from .checkpoints import Checkpoint, list_checkpoints, write_tensors
@@ -102,6 +103,14 @@ class StoredModel:
 def _is_ours(folder: Path) -> bool:
     return (folder / "config.json").is_file() and b'"researchkit model"' in (folder / "config.json").read_bytes()
 
+# %% ../../nbs/engine/12_models.ipynb #eeaf895f
+def _description_in(record: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        former_names = find_recipe(record["recipe"]).config_class.former_names
+    except UserError:  # a recipe that is not installed, and is given as a class
+        former_names = {}
+    return renamed(record["model"], former_names)
+
 # %% ../../nbs/engine/12_models.ipynb #44d60442
 def with_entry(description: Mapping[str, Any], keys: Sequence[str], value: Any) -> dict[str, Any]:
     """A copy of nested dictionaries, with `value` at the path `keys`."""
@@ -112,7 +121,7 @@ def _from_model_folder(folder: Path, weights: str | None) -> StoredModel:
     record = read_record(folder / "config.json", "model", FORMAT_VERSION)
     try:
         tensors = load_file(folder / "model.safetensors")
-        description = record["model"]
+        description = _description_in(record)
         for name, keys in record.get("companions", {}).items():
             description = with_entry(description, keys, str(folder.absolute() / Path(name).name))
         code = (folder.resolve().parent if (folder / ".." / "run.json").exists() else folder) / "code"
@@ -143,7 +152,9 @@ def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     tensors = checkpoint.whole("ema/" if weights == "ema" else "weights/model.")
     stored = (checkpoint.step, weights, record["parts"].get("model"), record.get("lineage", []))
     code = checkpoint.path.resolve().parent.parent / "code"
-    return StoredModel(record["recipe"], record["model"], tensors, *stored, {"settings": record["config"]}, code)
+    return StoredModel(
+        record["recipe"], _description_in(record), tensors, *stored, {"settings": record["config"]}, code
+    )
 
 # %% ../../nbs/engine/12_models.ipynb #e5eb058a
 def _choose_checkpoint(run: Path, choice: str) -> Checkpoint:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.config import read_yaml
+from ..core.documents import read_yaml
 from ..core.errors import UserError, unknown_name
 from .old_options import Given, Option, find_option
 
@@ -57,7 +57,7 @@ def take_config(flags: list[Given]) -> list[Given]:
     if Given("config", True) in flags:
         raise UserError("--config needs a file")
     files = take_words(flags, "config")
-    return [key for file in files for key in flattened("", read_yaml(Path(file).expanduser()), file)]
+    return [key for file in files for key in flattened("", read_yaml(Path(file).expanduser(), as_typed=True), file)]
 
 # %% ../../nbs/engine/27a_old_commands.ipynb #5d97ddfb
 def _recognised(table: Sequence[Option], given: Given) -> tuple[str, Given] | None:

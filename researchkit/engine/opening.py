@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.config import read_yaml, resolve_config
+from ..core.config import read_yaml, renamed, resolve_config
 from ..core.errors import UserError
 from .checkpoints import resumed_record
 from .config import TrainConfig
@@ -34,7 +34,7 @@ def refuse_inside_data(path: Path, data: Iterable[Path]) -> None:
 # %% ../../nbs/engine/12a_opening.ipynb #36b71285
 def _starting_description(recipe: RecipeClass, config: TrainConfig, start: Path) -> dict[str, Any]:
     if (record := resumed_record(config.out)) and record["recipe"] == recipe.name:
-        return dict(record["model"])
+        return renamed(record["model"], recipe.config_class.former_names)
     stored = open_model(start)
     if stored.recipe != recipe.name:
         raise UserError(f"{start} holds a {stored.recipe} model, so a {recipe.name} run cannot start from it")

@@ -82,7 +82,7 @@ class Peaks(NamedTuple):
 class Coding:
     """How scenes become arrays, and outputs become grasps."""
 
-    input_size: int
+    image_size: int
     square: bool = True
     jaw: float = 13.0  # in the canvas's pixels
     reference: bool = False
@@ -90,7 +90,7 @@ class Coding:
 
     def frame(self, photo: Size, canvas: Size | None = None) -> Frame:
         """A photo's place on `canvas`, by default the one that suits it."""
-        canvas = canvas or canvas_for(photo, self.input_size, self.square)
+        canvas = canvas or canvas_for(photo, self.image_size, self.square)
         return Frame(photo, canvas, (reference_letterbox if self.reference else letterbox)(photo, canvas))
 
     def inputs(self, scene: Scene, frame: Frame) -> dict[str, Any]:

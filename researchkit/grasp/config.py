@@ -29,7 +29,7 @@ class Reading(Settings):
     """How files become samples."""
 
     format: Free[Format] = "auto"  # read only this kind of data
-    val_percent: Count = 10  # the share of the scenes held out, if the data has no validation split
+    val_share: Share = 0.1  # of the scenes, in whole percent, held out when the data has no validation split
     split_by: Literal["scene", "reference"] = "scene"  # reference hashes each sample, and so leaks photos
     clockwise: bool = True  # the direction of Grasp-Anything's angles
     ocid_version: str = "multiple"  # OCID-VLG: multiple, unique, novel-instances or novel-classes
@@ -50,9 +50,9 @@ class Reading(Settings):
 class Architecture(Settings):
     """What a model is."""
 
-    input_size: Positive = 416  # the longer side of the network's input, a multiple of 32
+    image_size: Positive = 416  # the longer side of the network's input, a multiple of 32
     square: bool = True  # pad to a square; otherwise only to the photos' shape
-    depth: bool = False  # also look at depth
+    use_depth: bool = False  # also look at depth
     max_tokens: Positive = 17  # longer sentences are cut
 
     image_encoder: str = "clip"  # clip, or a timm model such as resnet18.a1_in1k
@@ -91,7 +91,7 @@ class Architecture(Settings):
 def check_architecture(model: Architecture) -> None:
     """Refuse sizes that cannot be built."""
     multiples = [
-        ("input_size", model.input_size, 32),
+        ("image_size", model.image_size, 32),
         ("width", model.width, 4),
         ("width", model.width, model.heads),
     ]
@@ -123,11 +123,17 @@ def values_of(settings: Settings, part: type[Settings]) -> dict[str, Any]:
 class GraspConfig(Architecture, Reading, TrainConfig):
     """Train a model that finds a grasp from a photo and a sentence."""
 
+    former_names = {
+        "input_size": "image_size",
+        "depth": "use_depth",
+        "jitter": "colour_jitter",
+        "val_percent": "val_share",
+    }
     small_network: ClassVar[dict[str, Any]] = {
         **{"image_encoder": "clip", "image_width": 4, "image_layers": (1, 1, 1, 1), "image_heads": 1},
         **{"text_encoder": "clip", "vocabulary": 500, "text_width": 16, "text_heads": 1, "text_layers": 1},
         **{"sentence_width": 16, "width": 16, "fine_width": 8, "coarse_width": 16, "heads": 1, "mlp_width": 16},
-        **{"decoder_layers": 1, "input_size": 64},
+        **{"decoder_layers": 1, "image_size": 64},
     }
 
     backbone_lr_scale: Amount = 0.1  # the encoders' share of the learning rate
@@ -139,7 +145,7 @@ class GraspConfig(Architecture, Reading, TrainConfig):
     flip: bool = False  # mirror half of the photos, and swap "left" and "right" in their sentences
     rotation: Amount = 0.0  # turn photos by up to this many degrees, unless the sentence names a direction
     zoom: Share = 0.0  # scale and shift photos by up to this share
-    jitter: Share = 0.0  # change brightness, contrast and colour by up to this share
+    colour_jitter: Share = 0.0  # change brightness, contrast and colour by up to this share
     paste: Count = 0  # paste up to this many other objects into each one-object photo
     paste_real: Share = 0.3  # the share of pasted scenes that keep the photo's own background
     rephrase: bool = True  # let pasted objects borrow sentence patterns that many categories share
@@ -149,9 +155,9 @@ class GraspConfig(Architecture, Reading, TrainConfig):
         TrainConfig.check(replace(self, decay_at=(1,)) if self.decay_epochs else self)
         check_architecture(self)
         self.member_names()
-        if self.val_percent > 99:
-            raise UserError("val_percent must be below 100, or nothing is left to train on")
-        if self.reference and (self.flip or self.rotation or self.zoom or self.jitter or self.paste):
+        if self.val_share > 0.99:
+            raise UserError("val_share must be at most 0.99, or nothing is left to train on")
+        if self.reference and (self.flip or self.rotation or self.zoom or self.colour_jitter or self.paste):
             raise UserError("reference has no augmentation; use --preset crog-reference, or --no-reference")
 
 # %% ../../nbs/grasp/00_config.ipynb #11338f68
@@ -162,7 +168,7 @@ _TINY: dict[str, Any] = {
     **{"image_encoder": "resnet18.a1_in1k", "text_encoder": "sentence-transformers/all-MiniLM-L6-v2"},
     **{"freeze_image": True, "freeze_text": True, "encoder_norm": "frozen", "head_norm": "group", "max_tokens": 32},
     **{
-        "input_size": 224,
+        "image_size": 224,
         "square": False,
         "sentence_width": 128,
         "width": 48,
@@ -171,7 +177,7 @@ _TINY: dict[str, Any] = {
     },
     **{"decoder_layers": 1, "heads": 2, "mlp_width": 96, "dropout": 0.0, "skip": True, "dense": True},
     **{"activation": "gelu", "eps": 1e-6},
-    **{"flip": True, "rotation": 180, "zoom": 0.4, "jitter": 0.2, "paste": 3, "val_percent": 20},
+    **{"flip": True, "rotation": 180, "zoom": 0.4, "colour_jitter": 0.2, "paste": 3, "val_share": 0.2},
     **{"steps": 1500, "batch_size": 4, "lr": 3e-3, "betas": (0.9, 0.98), "weight_decay": 0.05, "clip_norm": 5.0},
     **{"schedule": "linear", "warmup_steps": 40, "eval_every": 250, "save_every": 250},
 }
@@ -206,7 +212,7 @@ class EvalOptions(Settings):
     per_sample: Path | None = None  # write a CSV file with a row for each question
     cache_dir: Path | None = None  # for the indices of shards
     format: Format = "auto"  # read only this kind of data
-    val_percent: Count | None = None  # by default as in training
+    val_share: Share | None = None  # by default as in training
     split_by: Literal["scene", "reference"] | None = None  # by default as in training
     clockwise: bool | None = None  # by default as in training
     ocid_version: str | None = None  # by default as in training
@@ -217,7 +223,7 @@ class EvalOptions(Settings):
 class ImportOptions(Settings):
     """Make a model folder from a CROG checkpoint, or a starting point for training from CLIP's ResNet weights."""
 
-    input_size: Positive = 416  # that the model was trained at
+    image_size: Positive = 416  # that the model was trained at
     max_tokens: Positive = 17  # CROG's word_len
     heads: Positive = 8  # CROG's num_head
     width_factor: Positive = 100  # the largest opening that it was taught

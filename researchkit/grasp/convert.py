@@ -83,7 +83,7 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     chosen = options.to_dict() | {"max_tokens": min(options.max_tokens, sizes["text_positions"])}
     architecture = Architecture(outputs="both", reference=whole).updated(chosen | sizes, file)
     check_architecture(architecture)
-    description = {"architecture": architecture.to_dict(), "jaw": options.input_size / 32, "language": True}
+    description = {"architecture": architecture.to_dict(), "jaw": options.image_size / 32, "language": True}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = Detector(description)

@@ -146,8 +146,8 @@ def _hashed(catalogue: Catalogue, pool: NDArray[np.bool_], scenes: Indices, opti
     buckets = np.array(
         [bucket(name) for name in catalogue.texts("scenes" if options.split_by == "scene" else "ids")]
     )
-    held: NDArray[np.bool_] = pool & (buckets < options.val_percent)
-    if options.split_by == "reference" or not options.val_percent or not pool.any():
+    held: NDArray[np.bool_] = pool & (buckets < round(100 * options.val_share, 6))
+    if options.split_by == "reference" or not options.val_share or not pool.any():
         return held
     if not held.any():
         held = pool & (scenes == scenes[np.where(pool, buckets, 100).argmin()])
@@ -194,7 +194,7 @@ def training_data(
     catalogue: Catalogue, validation: Catalogue | None, options: Reading, limit: int | None = None
 ) -> Data:
     """The splits that a run uses, each of at most `limit` samples."""
-    data = split_data(catalogue, replace(options, val_percent=0) if validation else options, training=True)
+    data = split_data(catalogue, replace(options, val_share=0) if validation else options, training=True)
     if validation:
         own = np.flatnonzero(np.concatenate([s.entries.splits for s in validation.sources]) == SPLITS.index("val"))
         sources, skipped = catalogue.sources + validation.sources, catalogue.skipped + validation.skipped

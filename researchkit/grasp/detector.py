@@ -76,7 +76,7 @@ def _as_photo(image: Photo) -> Image.Image:
 def coding_of(description: Mapping[str, Any]) -> Coding:
     """The coding that a described model was trained with."""
     settings = {
-        name: description["architecture"][name] for name in ("input_size", "square", "reference", "width_factor")
+        name: description["architecture"][name] for name in ("image_size", "square", "reference", "width_factor")
     }
     return Coding(jaw=description["jaw"], **settings)
 
@@ -102,7 +102,7 @@ class Detecting(nn.Module):
     def ask(self, scene: Scene, sentences: Sequence[str]) -> tuple[Maps, Frame]:
         """Raw outputs [sentences, 5, h, w] for one photo, and where the photo lies in them."""
         frame, device, training = self.coding.frame(scene.image.size), next(self.parameters()).device, self.training
-        seen = Scene(scene.image, (), scene.depth if self.description["architecture"]["depth"] else None)
+        seen = Scene(scene.image, (), scene.depth if self.description["architecture"]["use_depth"] else None)
         inputs = {name: torch.from_numpy(x)[None].to(device) for name, x in self.coding.inputs(seen, frame).items()}
         owners = torch.zeros(len(sentences), dtype=torch.long, device=device)
         try:
@@ -153,7 +153,7 @@ def _sentence(model: Detecting, text: str | None) -> str:
 
 
 def _camera(model: Detecting, intrinsics: Sequence[float] | None, has_depth: bool) -> Intrinsics | None:
-    if model.description["architecture"]["depth"] and not has_depth:
+    if model.description["architecture"]["use_depth"] and not has_depth:
         raise UserError("this model was trained with depth; give the photo's depth map with --depth")
     if intrinsics is None or not len(intrinsics):
         return None

@@ -97,7 +97,7 @@ def _own_share(
     model: Detecting, catalogue: Catalogue, rows: Indices, options: EvalOptions, world: World
 ) -> tuple[list[Result], dict[str, str]]:
     """This process's results, and the files that it could not read."""
-    depth, swaps = model.description["architecture"]["depth"], Swaps(catalogue, rows, options.seed)
+    depth, swaps = model.description["architecture"]["use_depth"], Swaps(catalogue, rows, options.seed)
     paster = Paster(catalogue, rows if options.pasted else rows[:0], None, depth, rephrase=False)
     jobs = range(world.rank, len(rows) + options.pasted * bool(paster.kinds), world.size)
     results, skipped = list[Result](), {}
@@ -141,7 +141,7 @@ def _chosen_rows(model: Detecting, options: EvalOptions) -> tuple[Catalogue, Ind
     splits, notes = data.splits | {"all": np.arange(len(catalogue))}, []
     if wanted and data.hashed and not hashed:
         notes = [NOTHING_HELD_OUT] * (options.split == "val")
-        splits |= {options.split: np.union1d(splits["train"], splits["val"])} if options.val_percent is None else {}
+        splits |= {options.split: np.union1d(splits["train"], splits["val"])} if options.val_share is None else {}
     if not len(rows := splits.get(options.split, np.arange(0))):
         present = ", ".join(name for name, members in splits.items() if len(members))
         raise UserError(f"{options.data[0]} has no {options.split} samples; give --split with one of: {present}")

@@ -196,7 +196,7 @@ class GraspNetwork(nn.Module):
         width, sentence, norm = settings["width"], settings["sentence_width"], settings["head_norm"]
         self.backbone = build_backbone(settings)
         visual: Any = self.backbone.visual
-        self.depth = DepthEncoder(visual.channels) if settings["depth"] else None
+        self.depth = DepthEncoder(visual.channels) if settings["use_depth"] else None
         self.neck = Neck(visual.channels, (settings["fine_width"], width, settings["coarse_width"]), sentence, norm)
         sizes = (settings["decoder_layers"], width, settings["heads"], settings["mlp_width"], settings["dropout"])
         self.decoder = Decoder(*sizes) if settings["decoder_layers"] else None

@@ -26,10 +26,10 @@ def _read(flags: list[Given]) -> list[Given]:
 # %% ../../nbs/grasp/19c_original.ipynb #04db1b58
 _NO_DECODER = "use_contrastive is off, so there is no decoder"
 _MODEL = [
-    Option("input_size", int, 416, "input_size"),
+    Option("input_size", int, 416, "image_size"),
     Option("word_len", int, 17, "max_tokens"),
     Option("width_factor", int, 100, "width_factor", remark="openings are limited only with --reference"),
-    Option("use_depth", bool, False, "depth", remark="CROG's model ignores depth; here it gets an encoder"),
+    Option("use_depth", bool, False, "use_depth", remark="CROG's model ignores depth; here it gets an encoder"),
     Option("use_grasp_masks", bool, True),
     Option("use_contrastive", bool, True),
     Option("use_pretrained_clip", bool, True, unused="resume brings all the weights"),
@@ -118,7 +118,7 @@ def _schedule(old: OldOptions) -> dict[str, Any]:
 # %% ../../nbs/grasp/19c_original.ipynb #c439ae94
 _RUN = [
     Option("train_tar", list[str], None, "data"),
-    Option("val_percent", int, 10, "val_percent"),
+    Option("val_percent", int, 10),
     Option("batch_size", Positive, 24),
     Option("batch_size_val", Positive, 24),
     Option("workers", int, 2),
@@ -152,6 +152,7 @@ def _run(old: OldOptions) -> dict[str, Any]:
         old.notes["train_tar"] = "it is not given; add --data"
     return {
         "out": Path(old["output_folder"], old["exp_name"]),
+        "val_share": old["val_percent"] / 100,
         "batch_size": old["batch_size"] * machines,
         "val_batch_size": old["batch_size_val"] * machines,
         "workers": -(-old["workers"] * machines // old.processes),

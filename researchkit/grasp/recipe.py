@@ -155,7 +155,7 @@ class _Verbs(Recipe[GraspConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "freeze_text": False, "max_tokens": 6}
-        settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_percent": 22, "lr": 5e-5}
+        settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_share": 0.22, "lr": 5e-5}
         settings |= {"schedule": "constant", "image_encoder": "test_resnet", "pretrained": False}
         data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
         return Example(data, settings, (str(data / "0000.png"), "--text", "the red hammer"), "grasps.json")
@@ -234,7 +234,7 @@ class Grasp(_Verbs):
         return super().treat(name, parameter)._replace(lr_scale=self.config.backbone_lr_scale if slow else 1.0)
 
     def preview(self, model: Any) -> dict[str, Picture]:
-        return answers_picture(model, self.data, self.config.depth)
+        return answers_picture(model, self.data, self.config.use_depth)
 
     def show_batch(self, batch: Batch, max_n: int) -> None:
         show_picture(batch_picture(batch, min(max_n, 12), None if self.config.reference else self.survey.jaw))

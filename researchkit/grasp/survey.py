@@ -45,7 +45,7 @@ def survey(catalogue: Catalogue, rows: Indices, config: GraspConfig) -> Survey:
     seen, problem = list[tuple[Size, float, str]](), None
     for row in keyed_rng(0, "survey").permutation(rows[limited(len(rows), 200)]):
         try:
-            scene = open_scene(label := catalogue.label(row), config.depth)
+            scene = open_scene(label := catalogue.label(row), config.use_depth)
             seen.append((scene.image.size, float(np.median(label.grasps[:, 3])), label.sentence))
         except Unreadable as error:
             problem = error
@@ -54,9 +54,9 @@ def survey(catalogue: Catalogue, rows: Indices, config: GraspConfig) -> Survey:
     if not seen:
         raise UserError(f"none of the training samples can be read; for example, {problem}")
     typical = sorted((size for size, _, _ in seen), key=lambda size: size[0] / size[1])[len(seen) // 2]
-    jaw = np.median([jaw * config.input_size / max(size) for size, jaw, _ in seen])
+    jaw = np.median([jaw * config.image_size / max(size) for size, jaw, _ in seen])
     language = any(sentence != NO_LANGUAGE for _, _, sentence in seen)
-    return Survey(canvas_for(typical, config.input_size, config.square), round(float(jaw), 4), language)
+    return Survey(canvas_for(typical, config.image_size, config.square), round(float(jaw), 4), language)
 
 # %% ../../nbs/grasp/19a_survey.ipynb #4eb84f9e
 def labelled_picture(scene: Scene, size: Size) -> Picture:
@@ -92,7 +92,7 @@ def inspect_data(data: Data, config: GraspConfig) -> Inspection:
         rows, before = data.splits[split], len(pictures)
         for place, row in tracked(enumerate(rows), len(rows), f"reading {split}"):
             try:
-                scene = open_scene(label := catalogue.label(row), config.depth)
+                scene = open_scene(label := catalogue.label(row), config.use_depth)
             except Unreadable as error:
                 skipped.append((error.path, error.reason))
                 continue

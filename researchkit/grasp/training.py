@@ -60,9 +60,11 @@ class GraspFeed(Feed):
     ) -> None:
         self.catalogue, self.rows, self.config, self.coding, self.canvas = catalogue, rows, config, coding, canvas
         self.sampler, self.training = _sampler(catalogue, rows, config, training), training
-        self.moves = Augmentation(config.flip, config.rotation, config.zoom, config.jitter)
+        self.moves = Augmentation(config.flip, config.rotation, config.zoom, config.colour_jitter)
         self.paster = (
-            Paster(catalogue, rows, canvas, config.depth, config.rephrase) if training and config.paste else None
+            Paster(catalogue, rows, canvas, config.use_depth, config.rephrase)
+            if training and config.paste
+            else None
         )
 
     def __len__(self) -> int:
@@ -85,7 +87,7 @@ class GraspFeed(Feed):
         if self.paster and index in self.paster.kind_of:
             scene = self.paster.scene(index, config.paste, config.paste_real, self.moves, rng)
         else:
-            scene = open_scene(self.catalogue.label(index), config.depth)
+            scene = open_scene(self.catalogue.label(index), config.use_depth)
             if not self.training or self.moves == Augmentation():
                 return self._unchanged(scene)
             scene = augmented(scene, self.canvas, self.moves, rng)
@@ -96,7 +98,7 @@ class GraspFeed(Feed):
         return self.catalogue.entry(int(self.rows[index])).id
 
     def blank(self, row: Row) -> Sample:
-        depth = Image.new("F", self.canvas) if self.config.depth else None
+        depth = Image.new("F", self.canvas) if self.config.use_depth else None
         return self._unchanged(
             Scene(Image.new("RGB", self.canvas), (Target(NO_LANGUAGE, np.zeros((0, 5))),), depth)
         )

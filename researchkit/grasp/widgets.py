@@ -93,7 +93,7 @@ class LabelViews:
         return int(rows[ui.number("sample", len(rows))])
 
     def _target(self, row: int) -> Looked:
-        scene, coding = open_scene(self.data.catalogue.label(row)), Coding(self.config.input_size)
+        scene, coding = open_scene(self.data.catalogue.label(row)), Coding(self.config.image_size)
         maps = coding.targets(scene.targets[0], frame := coding.frame(scene.image.size))
         peaks = decode_maps(maps[1:], 5, coding.jaw)
         peaks[:, :5] = transform(peaks[:, :5], np.linalg.inv(frame.matrix))
@@ -113,7 +113,7 @@ class ModelViews(LabelViews):
         self.model, self.answer = model, lru_cache(8)(self._answer)
 
     def _answer(self, source: int | Path, sentence: str) -> Looked:
-        depth, coding = self.model.description["architecture"]["depth"], self.model.coding
+        depth, coding = self.model.description["architecture"]["use_depth"], self.model.coding
         if isinstance(source, Path) and depth:
             raise UserError("this model needs a depth map with each photo; use its predict method")
         scene = (

@@ -21,10 +21,11 @@ from .model import SIZES
 class Sampling(Settings):
     """How to sample. What is left out follows the model."""
 
+    former_names = {"cfg": "guidance"}
     sampling_method: Free[Literal["ddpm", "ddim", "sde", "sde-reference", "euler", "heun"] | None] = None
     """ddpm or ddim for DiT, ddpm for MAR, and the others for SiT"""
     sampling_steps: Free[str | None] = None  # a count; for DiT also ddim50 or 10,15,20
-    cfg: Free[Amount | None] = None  # the guidance scale; 1 turns guidance off
+    guidance: Free[Amount | None] = None  # the guidance scale; 1 turns guidance off
     guidance_low: Free[Share | None] = None  # guide from this time, where 0 is data
     guidance_high: Free[Share | None] = None  # up to this time, where 1 is noise
     guided_channels: Free[Count | None] = None  # guide only the first few channels; 0 guides all
@@ -167,14 +168,14 @@ class GroupDiffConfig(_Settings):
 
     def default_sampling(self) -> dict[str, Any]:
         """Every sampling setting, with those not given made to suit the model."""
-        suited: dict[str, Any] = {"sampling_method": "ddpm", "sampling_steps": "100", "cfg": 3.0}
+        suited: dict[str, Any] = {"sampling_method": "ddpm", "sampling_steps": "100", "guidance": 3.0}
         if self.arch == "mar":
             suited |= {"rounds": 64, "temperature": 1.0}
         else:
             suited |= {
                 "sampling_method": "ddpm" if self.arch == "dit" else "euler",
                 "sampling_steps": "250",
-                "cfg": 1.5,
+                "guidance": 1.5,
             }
             suited |= {"guidance_low": 0.0, "guidance_high": 1.0, "guided_channels": 0}
             suited |= {
@@ -205,7 +206,7 @@ class GroupDiffConfig(_Settings):
 _Preset = dict[str, Any]
 _OPTIMIZER: _Preset = {"betas": (0.9, 0.95), "weight_decay": 0.01, "clip_norm": 3.0}
 _TINY: _Preset = {"steps": 5000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
-_TINY |= {"save_every": 250, "sampling_steps": "20", "cfg": 2.0}
+_TINY |= {"save_every": 250, "sampling_steps": "20", "guidance": 2.0}
 _TINY_MAR: _Preset = {"arch": "mar", "group_size": 1, "depth": 2, "class_copies": 4, "dropout": 0.0, "rounds": 8}
 _PAPER: _Preset = {
     "epochs": 800,
@@ -224,9 +225,9 @@ _PAPER |= {
     "save_every": 5000,
 }
 PAPER_SAMPLING: dict[str, _Preset] = {
-    "dit": {"cfg": 1.65},
+    "dit": {"guidance": 1.65},
     "sit": {
-        "cfg": 2.585,
+        "guidance": 2.585,
         "guidance_low": 0.25,
         "guidance_high": 0.75,
         "guided_channels": 3,

@@ -200,14 +200,14 @@ class Generator(_Sampler):
         count: int = 16,
         seed: int = 0,
         batch_size: int = 64,
-        **sampling: Any,  # cfg, sampling_method, sampling_steps and the other `Sampling` settings
+        **sampling: Any,  # guidance, sampling_method, sampling_steps and the other `Sampling` settings
     ) -> Images:
         """`count` images as uint8 [count, height, width, channels]."""
         return np.concatenate([images for images, _ in self.batches(label, count, seed, batch_size, **sampling)])
 
 # %% ../../nbs/groupdiff/13_generator.ipynb #b7e4e7fb
 def _guidance(settings: Mapping[str, Any]) -> Guidance:
-    names = ("cfg", "guidance_low", "guidance_high", "cond_group_size", "uncond_group_size")
+    names = ("guidance", "guidance_low", "guidance_high", "cond_group_size", "uncond_group_size")
     scale, low, high, cond, uncond = (settings[name] for name in names)
     return Guidance(scale, low, high, cond, uncond, settings["guided_channels"] or None)
 

@@ -36,5 +36,5 @@ class MARGenerator(Generator):
             noise=draws.noise,
             steps=settings["sampling_steps"],
             clip=tokenizer["scale"] or 1.0 if tokenizer["name"] == "pixels" else None,
-            **{name: settings[name] for name in ("rounds", "cfg", "temperature")},
+            **{name: settings[name] for name in ("rounds", "guidance", "temperature")},
         )

@@ -26,14 +26,14 @@ class Round(NamedTuple):
     scale: float  # of guidance
 
 # %% ../../nbs/groupdiff/07b_mar_sampling.ipynb #926c198c
-def plan_rounds(tokens: int, rounds: int, cfg: float = 1.0) -> list[Round]:
+def plan_rounds(tokens: int, rounds: int, guidance: float = 1.0) -> list[Round]:
     """The rounds that fill an image. There are never more rounds than tokens."""
     if rounds < 1:
         raise UserError(f"MAR needs at least 1 round of sampling, not {rounds}")
     plan, hidden, rounds = [], tokens, min(rounds, tokens)
     for k in range(1, rounds + 1):
         left = max(1, min(hidden - 1, math.floor(tokens * math.cos(math.pi / 2 * k / rounds))))
-        plan.append(Round(left if k < rounds else 0, hidden, 1 + (cfg - 1) * (tokens - left) / tokens))
+        plan.append(Round(left if k < rounds else 0, hidden, 1 + (guidance - 1) * (tokens - left) / tokens))
         hidden = left
     return plan
 
@@ -56,7 +56,7 @@ def sample_mar(
     noise: Callable[[tuple[int, ...]], Tensor],  # standard normal; asked once a round, for a shape (B, ...)
     rounds: int = 64,
     steps: str = "100",  # a respacing string, for the head
-    cfg: float = 1.0,
+    guidance: float = 1.0,
     temperature: float = 1.0,
     clip: float | None = None,  # 1 for pixels
 ) -> Iterator[Tensor]:
@@ -64,14 +64,14 @@ def sample_mar(
     batch, device = len(labels), network.mask_token.device
     if orders.shape != (batch, network.tokens):
         raise ValueError(f"expected orders of shape {(batch, network.tokens)}, got {tuple(orders.shape)}")
-    if not math.isfinite(cfg):
-        raise UserError(f"the guidance scale must be a finite number, not {cfg}; 1 turns guidance off")
+    if not math.isfinite(guidance):
+        raise UserError(f"the guidance scale must be a finite number, not {guidance}; 1 turns guidance off")
     if not 0 <= temperature < math.inf:
         raise UserError(f"the temperature must be 0 or more, not {temperature}; 1 leaves the noise as it is")
     if clip is not None and not clip > 0:
         raise UserError(f"the clipping bound must be above 0, not {clip}; use 1 for pixels")
     check_sampler(network.diffloss.process, "ddpm", steps)
-    process, plan = network.diffloss.process.respaced(steps), plan_rounds(network.tokens, rounds, cfg)
+    process, plan = network.diffloss.process.respaced(steps), plan_rounds(network.tokens, rounds, guidance)
     labels, orders = labels.to(device), orders.to(device)
     both_labels = torch.cat([labels, torch.full_like(labels, network.num_classes)])
 
@@ -80,7 +80,7 @@ def sample_mar(
         tokens = torch.zeros(batch, network.tokens, network.token_size, device=device)
         for start, stop, scale in plan:
             new, visible = orders[:, start:stop], orders[:, stop:]
-            if cfg == 1:
+            if guidance == 1:
                 z, z_null = _conditions(network, tokens, labels, visible, new), None
             else:
                 twice = tokens.repeat(2, 1, 1), both_labels, visible.repeat(2, 1), new.repeat(2, 1)

@@ -32,7 +32,7 @@ _MODEL = [
     Option("num_sampling_steps", str, "100", "sampling_steps"),
     Option("cond_group_size", int, unused=_NOT_MAR),
     Option("uncond_group_size", int, unused=_NOT_MAR),
-    Option("cfg", float, None, "cfg"),
+    Option("cfg", float, None, "guidance"),
     Option("guidance_low", float, unused=_NOT_MAR),
     Option("guidance_high", float, unused=_NOT_MAR),
     Option("fid_stats_path", str, None, "fid_stats", remark="add --fid-samples N to score during training"),

@@ -97,7 +97,7 @@ class ModelViews:
 
     def _chosen(self, ui: Controls, least: int = 1) -> tuple[int, int, tuple[tuple[str, Any], ...]]:
         own, label = self.model.settings(), self.model.class_index(ui.choice("label", self.model.classes))
-        changes: dict[str, Any] = {"cfg": ui.slider("guidance", 0.0, 8.0, own["cfg"], 0.1)}
+        changes: dict[str, Any] = {"guidance": ui.slider("guidance", 0.0, 8.0, own["guidance"], 0.1)}
         if self.slots > 1:
             size = ui.slider("group_size", least, self.slots, max(sampling_unit(own), least))
             changes |= {"uncond_group_size": size, "cond_group_size": size if own["cond_group_size"] > 1 else 1}

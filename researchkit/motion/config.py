@@ -48,12 +48,13 @@ class DataSettings(Settings):
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
 
+    former_names = {"hidden": "mlp_width"}
     window_length: Positive = 200  # longer clips are cropped to this many frames
     balance: bool = False  # draw each distinct caption equally often, instead of each clip
     splice: Share = 0.0  # the chance that a crop passes from one clip into another
 
     width: Positive = 1024  # of a token
-    hidden: Positive = 2048  # of the MLPs
+    mlp_width: Positive = 2048  # inside each block's MLP
     heads: Positive = 8  # of attention
     depth: Positive = 8  # the number of blocks
     time_width: Positive = 256  # sinusoids of the level
@@ -128,7 +129,7 @@ _PUBLISHED: dict[str, Any] = {
 _SEED = _PUBLISHED | {"representation": "mei138", "min_length": 60, "window_length": 300, "steps": 300_000}
 _TINY: dict[str, Any] = {
     "width": 128,
-    "hidden": 256,
+    "mlp_width": 256,
     "heads": 4,
     "depth": 3,
     "time_width": 64,

@@ -46,7 +46,7 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     width, channels = weights["patch_embedding.weight"].shape
     return {
         "width": width,
-        "hidden": len(weights["blocks.0.ffn.0.bias"]),
+        "mlp_width": len(weights["blocks.0.ffn.0.bias"]),
         "depth": len({key.split(".")[1] for key in weights if key.startswith("blocks.")}),
         "time_width": weights["time_embedding.0.weight"].shape[1],
         "follow_path": len(weights["head.head.bias"]) != channels,

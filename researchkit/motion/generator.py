@@ -29,7 +29,7 @@ from .schedule import Clock, Flow
 from .streaming import FeatureStream, Guide
 
 # %% ../../nbs/motion/21_generator.ipynb #0d16430e
-_NETWORK = ("width", "hidden", "heads", "depth", "time_width", "time_scale", "spatial_shape", "rope_split")
+_NETWORK = ("width", "mlp_width", "heads", "depth", "time_width", "time_scale", "spatial_shape", "rope_split")
 INHERITED = (
     *_NETWORK,
     *("attention", "follow_path", "text_encoder", "text_bf16", "band", "noise_type", "prediction"),
@@ -114,9 +114,7 @@ class SeededStream:
         if options.text_encoder:
             model.use_encoder(options.text_encoder)
         sampler, recorded = model.sampler(options), options.cuda_graphs and model.mean.is_cuda
-        plain = [*model.description["spatial_shape"], *model.description["rope_split"][1:]] == [1, 1, 0, 0]
-        fixable = options.cached and plain and not sampler.cross_rope and can_be_fixed(model.network, sampler)
-        if (recorded or options.compile) and fixable:
+        if (recorded or options.compile) and options.cached and can_be_fixed(model.network, sampler):
             guide: Guide = FixedGuide(model.network, model.encode, sampler, recorded, options.compile)
         else:
             guide = Guide(model.network, model.encode, sampler, options.cached)

@@ -78,7 +78,8 @@ def _rounded(network: Denoiser, dtype: torch.dtype) -> Denoiser:
 def can_be_fixed(network: nn.Module, sampler: Sampler) -> bool:
     """Whether `FixedGuide` can serve."""
     ours = type(network) is Denoiser and all(type(block) is Block for block in network.blocks)
-    return ours and sampler.context is not None and sampler.attention != "full"
+    plain = isinstance(network, Denoiser) and network.cells == 1 and not any(network.rope_split[1:])
+    return ours and plain and not sampler.cross_rope and sampler.context is not None and sampler.attention != "full"
 
 # %% ../../nbs/motion/19a_graphs.ipynb #afb50838
 class _FixedStep(Guide):

@@ -20,8 +20,8 @@ from .attention import Attention, Memory, grid_rotary, rotary, rotate
 from .prompts import Text
 
 # %% ../../nbs/motion/15_model.ipynb #913c699c
-def _mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
+def _mlp(inputs: int, mlp_width: int, outputs: int, activation: nn.Module) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, mlp_width), activation, nn.Linear(mlp_width, outputs))
 
 
 def _plain_norm(x: Tensor) -> Tensor:
@@ -39,13 +39,13 @@ class _Shared(NamedTuple):
 class Block(nn.Module):
     """Attention to frames, attention to text, and an MLP."""
 
-    def __init__(self, width: int, hidden: int, heads: int) -> None:
+    def __init__(self, width: int, mlp_width: int, heads: int) -> None:
         super().__init__()
         self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.self_attn = Attention(width, heads)
         self.cross_attn_norm_layer = nn.LayerNorm(width, eps=1e-6)
         self.cross_attn = Attention(width, heads)
-        self.ffn = _mlp(width, hidden, width, nn.GELU("tanh"))
+        self.ffn = _mlp(width, mlp_width, width, nn.GELU("tanh"))
 
     def forward(self, x: Tensor, shared: _Shared, text: tuple[Tensor, Tensor], memory: Memory | None) -> Tensor:
         m = (self.modulation + shared.steering).unbind(2)
@@ -88,7 +88,7 @@ class Denoiser(nn.Module):
         self,
         channels: int = 263,
         width: int = 1024,
-        hidden: int = 2048,  # of the MLPs
+        mlp_width: int = 2048,  # inside each block's MLP
         heads: int = 8,
         depth: int = 8,
         time_width: int = 256,
@@ -114,7 +114,7 @@ class Denoiser(nn.Module):
         self.text_embedding = _mlp(text_width, width, width, nn.GELU("tanh"))
         self.time_embedding = _mlp(time_width, width, width, nn.SiLU())
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
-        self.blocks = nn.ModuleList(Block(width, hidden, heads) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, mlp_width, heads) for _ in range(depth))
         self.head = Head(width, channels - path_channels)
         self.grad_checkpointing = False
         for name, layer in self.named_modules():

@@ -26,7 +26,7 @@ _NETWORK = [
     Option("model.target", str, ""),
     Option("model.ema_decay", float, None, "ema_decay"),
     Option(f"{_M}hidden_dim", int, None, "width"),
-    Option(f"{_M}ffn_dim", int, None, "hidden"),
+    Option(f"{_M}ffn_dim", int, None, "mlp_width"),
     Option(f"{_M}freq_dim", int, None, "time_width"),
     Option(f"{_M}num_heads", int, None, "heads"),
     Option(f"{_M}num_layers", int, None, "depth"),

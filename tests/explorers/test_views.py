@@ -69,7 +69,7 @@ def test_the_python_call_makes_the_same_view(example_run, recipe):
 def test_groups_are_the_models_own_samples(example_run):
     run, _ = example_run("groupdiff")
     ((group,),), _ = rk.explore(run).panels(label="1", seed=3, guidance=2.0)
-    np.testing.assert_array_equal(group.pixels, tile(rk.load(run).predict("1", 4, 3, cfg=2.0), 4))
+    np.testing.assert_array_equal(group.pixels, tile(rk.load(run).predict("1", 4, 3, guidance=2.0), 4))
     explorer = rk.explore(run, view="attention")
     images, heats, _ = explorer.panels()[0]
     assert sum(int(still.title.partition("%")[0]) for still in heats) == pytest.approx(100, abs=2)

@@ -149,7 +149,7 @@ def assert_reads_back(catalogue, format):
 
 
 def held_scenes(catalogue):
-    splits = split_data(catalogue, Reading(val_percent=40)).splits
+    splits = split_data(catalogue, Reading(val_share=0.4)).splits
     train, val = ({catalogue.entry(row).scene for row in splits[name]} for name in ("train", "val"))
     assert train and val and not train & val
     return val
@@ -183,7 +183,7 @@ def test_official_splits_lose_their_leaks(tmp_path):
     put(lists / "test/seen.obj", [f"{SCENES[4]}_0"])
     put(lists / "test/unseen.obj", [f"{SCENES[0]}_10"])
     catalogue = opened(tmp_path / "base", tmp_path / "plus", tmp_path / "split")
-    ours, theirs = (split_data(catalogue, Reading(val_percent=0, split_by=by)) for by in ("scene", "reference"))
+    ours, theirs = (split_data(catalogue, Reading(val_share=0, split_by=by)) for by in ("scene", "reference"))
     assert {name: len(rows) for name, rows in ours.splits.items()} == dict(train=6, val=0, test=3, seen=2, unseen=1)
     assert (ours.leaks, len(theirs.splits["train"]), catalogue.skipped[0][0]) == (2, 8, "7 samples")
     assert opened(tmp_path, clockwise=False).label(0).grasps[0, 4] == -45

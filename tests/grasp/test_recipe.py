@@ -181,7 +181,7 @@ def test_seen_and_unseen(run, example, tmp_path):
 
 
 def test_pasted_scenes_depend_on_the_row_alone(make):
-    first, second = (make(paste=2, input_size=96, workers=workers).dls.train for workers in (0, 1))
+    first, second = (make(paste=2, image_size=96, workers=workers).dls.train for workers in (0, 1))
     later = list(second.between(0, 4))[3].micro_batches[0]["samples"]  # from a worker whose caches are warm
     alone = first.one_batch(3).micro_batches[0]["samples"]
     assert len(alone["sentences"]) > len(alone["image"]) and alone.pop("sentences") == later.pop("sentences")
@@ -191,7 +191,7 @@ def test_pasted_scenes_depend_on_the_row_alone(make):
 def test_two_stages_end_in_a_guided_model(make, example, tmp_path):
     first = make(tmp_path / "mask", outputs="mask").run()
     assert list(first.validate())[:3] == ["val/loss", "val/mask", "val/mask_iou"]
-    second = make(tmp_path / "both", init_from=tmp_path / "mask", mask_guided=True, depth=True)
+    second = make(tmp_path / "both", init_from=tmp_path / "mask", mask_guided=True, use_depth=True)
     photo, depth = example.data / "0001.png", example.data / "0001_depth.png"
     before = first.model.eval()(*(inputs := (255 * torch.rand(1, 3, 32, 64), ["it"], torch.tensor([0]))))
     after = second.model.eval()(*inputs, torch.ones(1, 32, 64))
@@ -210,7 +210,7 @@ def test_depth_alone_can_find_the_object(make, tmp_path):
         Label("it", s.targets[0].grasps, Image.new("RGB", (64, 32)), s.targets[0].mask, s.depth) for s in scenes
     ]
     settings = {"dataset": blind, "data": (), "outputs": "mask", "steps": 60, "lr": 1e-2, "log_every": 0}
-    learn = make(tmp_path, depth=True, val_percent=20, decoder_layers=0, **settings).run()
+    learn = make(tmp_path, use_depth=True, val_share=0.2, decoder_layers=0, **settings).run()
     assert learn.validate()["val/mask_iou"] > 0.3  # a fixed guess on these black photos gets about 0.1
 
 
@@ -278,7 +278,7 @@ def test_clip_from_torchscript_starts_a_run(make, tmp_path):
         torch.jit.trace(clip, torch.zeros(1)).save(tmp_path / "RN50.pt")
     succeed(cli("grasp", "import", tmp_path / "RN50.pt", "--out", tmp_path / "clip"))
     learn = rk.learner(
-        "grasp", data=make().config.data, init_from=tmp_path / "clip", max_tokens=8, width=8, input_size=64
+        "grasp", data=make().config.data, init_from=tmp_path / "clip", max_tokens=8, width=8, image_size=64
     )
     for name in ("visual.layer2.1.conv2.weight", "text_projection"):
         assert learn.model.backbone.get_parameter(name).equal(towers[name].half().float())

@@ -117,15 +117,17 @@ def test_rounds_draw_every_token_once(tokens, rounds):
     assert [place for start, stop, _ in plan[::-1] for place in range(start, stop)] == list(range(tokens))
 
 
-@pytest.mark.parametrize(("cfg", "temperature"), [(1.0, 1.0), (3.0, 0.7)])
-def test_sampler_equals_a_plain_loop_over_the_image_sampler(cfg, temperature):
+@pytest.mark.parametrize(("guidance", "temperature"), [(1.0, 1.0), (3.0, 0.7)])
+def test_sampler_equals_a_plain_loop_over_the_image_sampler(guidance, temperature):
     network, label = random_network().eval(), torch.tensor([1])
     steps = "3,1"  # starts half-way, where an untrained head does not explode and hide small errors
-    (order,), states = states_of(network, [1], [5], steps=steps, cfg=cfg, temperature=temperature, clip=None)
+    (order,), states = states_of(
+        network, [1], [5], steps=steps, guidance=guidance, temperature=temperature, clip=None
+    )
     rng, size = np.random.default_rng(5), network.token_size
     rng.permutation(network.tokens)
     tokens = torch.zeros(1, network.tokens, size)
-    for (start, stop, scale), state in zip(plan_rounds(network.tokens, 3, cfg), states, strict=True):
+    for (start, stop, scale), state in zip(plan_rounds(network.tokens, 3, guidance), states, strict=True):
         new, visible = order[start:stop], order[None, stop:].sort().values
         z = [network.decode(network.encode(tokens, y, visible), visible)[0, new] for y in (label, label + 2)]
 
@@ -149,15 +151,16 @@ def test_temperature_scales_the_step_noise_alone():
 
 def test_a_sample_depends_on_neither_its_batch_nor_the_training_mode():
     network = random_network(dropout=0.5)
-    _, together = states_of(network, [0, 2, 1], [7, 8, 9], cfg=2.0)
-    _, alone = states_of(copy.deepcopy(network).eval(), [2], [8], cfg=2.0)
+    _, together = states_of(network, [0, 2, 1], [7, 8, 9], guidance=2.0)
+    _, alone = states_of(copy.deepcopy(network).eval(), [2], [8], guidance=2.0)
     assert network.training and torch.is_grad_enabled() and not together[-1].requires_grad
     assert_close([state[1:2] for state in together], alone, atol=1e-3, rtol=0)
     assert together[-1].abs().max() <= 2
 
 
 @pytest.mark.parametrize(
-    "setting", [{"rounds": 0}, {"steps": "1"}, {"steps": "x"}, {"cfg": np.nan}, {"temperature": -1}, {"clip": 0}]
+    "setting",
+    [{"rounds": 0}, {"steps": "1"}, {"steps": "x"}, {"guidance": np.nan}, {"temperature": -1}, {"clip": 0}],
 )
 def test_bad_settings_are_refused_before_sampling(setting):
     with pytest.raises(UserError):

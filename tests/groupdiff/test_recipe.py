@@ -135,7 +135,7 @@ def test_predict_writes_what_the_model_draws(run, tmp_path):
     assert np.array_equal(pictures(tmp_path), model.predict("2", 7, seed=5)[..., 0])
     for change in [
         {"seed": 6},
-        {"cfg": 4},
+        {"guidance": 4},
         {"uncond_group_size": 1},
         {"cond_group_size": 4},
         {"guidance_low": 0.5},

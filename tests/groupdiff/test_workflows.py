@@ -197,7 +197,7 @@ def evaluate(model, digits, encoder, *flags):
 
 def test_fid_is_that_of_the_saved_samples(model, digits, encoder, tmp_path):
     saving = ("--count", 150, "--save-samples", tmp_path / "samples.npz", "--save-stats", tmp_path / "stats.npz")
-    facts = cli(*evaluate(model, digits, encoder, *saving, "--cfg", 3)).json()
+    facts = cli(*evaluate(model, digits, encoder, *saving, "--guidance", 3)).json()
     samples = np.load(tmp_path / "samples.npz")["arr_0"]
     real = np.stack([Image.open(path) for path in digits.glob("*/*.png")])[..., None]
     a, b = (open_encoder(str(encoder))(torch.from_numpy(images)).double().numpy() for images in (samples, real))
@@ -205,9 +205,9 @@ def test_fid_is_that_of_the_saved_samples(model, digits, encoder, tmp_path):
     expected = np.square(a.mean(0) - b.mean(0)).sum() + np.trace(np.cov(a.T) + np.cov(b.T) - 2 * root)
     assert facts["fid"] == pytest.approx(expected, rel=1e-3) and samples.shape == (150, 8, 8, 1)
     assert (facts["extractor"], facts["samples"], facts["sampler"]) == (str(encoder), 150, "euler, 3 steps")
-    assert "cfg 3.0" in facts["guidance"] and facts["sfid"] is None and 0 <= facts["precision"] <= 1
+    assert "guidance 3.0" in facts["guidance"] and facts["sfid"] is None and 0 <= facts["precision"] <= 1
 
-    again = run("eval", model, "--stats", tmp_path / "stats.npz", "--count", 150, "--cfg", 3, "--json").json()
+    again = run("eval", model, "--stats", tmp_path / "stats.npz", "--count", 150, "--guidance", 3, "--json").json()
     assert (again["fid"], again["extractor"], again["precision"]) == (facts["fid"], str(encoder), None)
 
 

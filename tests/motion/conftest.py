@@ -3,7 +3,7 @@ from support import cli, succeed
 
 from researchkit.motion.gaits import write_gaits
 
-SMALL = {"width": 16, "hidden": 16, "heads": 2, "depth": 1, "band": 2, "text-encoder": "words", "min-length": 4}
+SMALL = {"width": 16, "mlp-width": 16, "heads": 2, "depth": 1, "band": 2, "text-encoder": "words", "min-length": 4}
 SMALL |= {"window-length": 8, "warmup-steps": 0, "lr": 0.01, "preview-clips": 0, "log-every": 1, "device": "cpu"}
 
 
