@@ -36,7 +36,7 @@ bench: $(VENV)/.installed-bench
 	python benchmarks/explorers.py
 	python benchmarks/image_loading.py
 	python benchmarks/video_loading.py
-	python benchmarks/whole_steps.py
+	python benchmarks/whole_steps.py --profile
 
 readme: $(VENV)/.installed-dev quarto
 	nbdev_readme

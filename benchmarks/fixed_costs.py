@@ -145,7 +145,7 @@ def main() -> None:
     parts = {"start": start_up, "checkpoint": checkpoint, "resume": resuming}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)

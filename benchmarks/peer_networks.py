@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from diffusers import DiTTransformer2DModel
+from kernel_shares import watch_kernels
 from timm.models.eva import Eva
 from torch import Tensor, nn
 from turns import peak_megabytes, report, seconds, take_turns
@@ -128,6 +129,10 @@ def compare(title: str, contenders: dict[str, Contender], rounds: int) -> None:
     report(title, take_turns({name: partial(seconds, step) for name, step in steps.items()}, rounds))
     peaks = [f"{name} {peak_megabytes(step, target.device):,.0f} MB" for name, step in steps.items()]
     print(f"  a step's peak beyond weights and moments: {', '.join(peaks)}")
+    for name, step in steps.items() if target.is_cpu else ():
+        summary = watch_kernels()
+        step()
+        print(f"  {name}, profiled, {summary()}")
 
 
 def main() -> None:
@@ -135,7 +140,7 @@ def main() -> None:
     parser.add_argument("--dit", choices=dit.SIZES, default="base")
     parser.add_argument("--encoder", choices=encoder.SIZES, default="base")
     parser.add_argument("--batch-size", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -17,7 +17,6 @@ which is what a CPU really trains.
 import argparse
 import gc
 import importlib
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from pathlib import Path
 
 import torch
 from fastai.callback.core import Callback
+from kernel_shares import watch_kernels
 from resident import report_growth, watch_growth
 from turns import report
 
@@ -34,36 +34,11 @@ import researchkit as rk
 from researchkit.engine.wrapper import shares_of
 
 TARGETS = {"encoder": 1.5, "groupdiff": 1.0, "grasp": 1.5, "views": 1.5, "motion": 1.5}
-ROUNDS = {"small": 5, "published": 3}
-KERNELS = {
-    "products": r"::(add|b|baddb)?mm$|conv(olution|2d)",
-    "attention": "scaled_dot_product",
-    "optimiser": "_fused_|_foreach_|vector_norm",
-    "other kernels": "aten::",
-    "not kernels": "",
-}
+SIZES = ["small", "published"]
 
 
 class Measured(Exception):
     """Leaves the run without writing its last checkpoint."""
-
-
-def watch_kernels() -> Callable[[], str]:
-    """A function that tells how the time since this call was spent."""
-    (profiler := torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])).start()
-    began = time.perf_counter()
-
-    def summary() -> str:
-        whole, spent = time.perf_counter() - began, dict.fromkeys(KERNELS, 0.0)
-        profiler.stop()
-        for event in profiler.key_averages():
-            kind = next(kind for kind, pattern in KERNELS.items() if re.search(pattern, event.key))
-            spent[kind] += event.self_cpu_time_total / 1e6
-        return f"{whole:.2f} s: " + ", ".join(
-            f"{kind} {taken / whole:.0%}" for kind, taken in list(spent.items())[:-1]
-        )
-
-    return summary
 
 
 def watch_clock() -> Callable[[], tuple[float, float]]:
@@ -137,8 +112,8 @@ def compare(recipe: str, size: str, rounds: int, profile: bool, folder: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--recipes", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--sizes", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--rounds", type=int, help="at least 2; by default 5 when small, and 3 when published")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--rounds", type=int, default=9, help="at least 2")
     parser.add_argument("--profile", action="store_true", help="one more round, to say which kernels take the time")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -146,7 +121,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             importlib.import_module(f"baselines.{recipe}").write_data(Path(folder, "data"))
             for size in options.sizes:
-                compare(recipe, size, options.rounds or ROUNDS[size], options.profile, Path(folder))
+                compare(recipe, size, options.rounds, options.profile, Path(folder))
                 gc.collect()
 
 
