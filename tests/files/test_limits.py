@@ -15,6 +15,7 @@ import av
 import numpy as np
 import psutil
 import pytest
+import torch
 from PIL import Image
 from support import PATIENCE, cli
 
@@ -44,6 +45,7 @@ def capped(*arguments, seconds=SECONDS):
     """What the command prints, in a process that is killed past the caps."""
 
     def run():
+        torch.set_num_threads(1)  # the threads of the parent are not forked
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time()) + seconds,) * 2)
         sender.send(tuple(cli(*arguments)))

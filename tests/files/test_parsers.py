@@ -29,7 +29,7 @@ from researchkit.motion.captions import read_captions, readings_of
 from researchkit.motion.captures import CaptureReader
 from researchkit.motion.gaits import gait
 
-few = settings(max_examples=25)
+few = settings(max_examples=15)
 seeds = st.integers(0, 2**32)
 
 

@@ -89,7 +89,9 @@ def test_an_archive_is_read_or_asked_to_be_unpacked(case, tmp_path, kind):
             assert "unpack it" in (said := outcome.err + outcome.out) and os.path.basename(archive) in said
 
 
-@pytest.mark.parametrize("recipe", ["groupdiff", "views", pytest.param("encoder", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "recipe", ["groupdiff", *(pytest.param(name, marks=pytest.mark.slow) for name in ("encoder", "views"))]
+)
 def test_split_folders_and_suffixes_in_any_spelling(tmp_path, recipe):
     for root, held, suffix in [("clean", "val", "png"), ("messy", "Validation", "PNG")]:
         for folder in ["train/a", "train/b", "train/c", f"{held}/a", f"{held}/b"]:
