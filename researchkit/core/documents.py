@@ -57,19 +57,19 @@ class _Loader(_Words):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
-        opens = isinstance(event, yaml.CollectionStartEvent)
+        opens, mark = isinstance(event, yaml.CollectionStartEvent), event.start_mark
         self.depth += opens
         if self.depth > MAX_NESTING:
-            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=mark)
         if len(self.measures) > MAX_YAML_VALUES:
             too_many = over_limit("values", MAX_YAML_VALUES, "check that this is the right file")
-            raise yaml.MarkedYAMLError(problem=too_many, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=too_many, problem_mark=mark)
         node: Any = super().compose_node(parent, index)
         self.depth -= opens
         if not isinstance(event, yaml.AliasEvent):
             self.measures[node] = self.measure(node)
         elif problem := self.repeat(node):
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         return node
 
     def measure(self, node: yaml.Node) -> tuple[int, int]:

@@ -96,7 +96,7 @@ class _Listing:
         self.path = self.metadata_path.parent
         try:
             self._parse(read_json(self.metadata_path))
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(
                 f"{self.metadata_path} is not a usable list of samples: {cause}; "

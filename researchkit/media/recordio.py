@@ -39,7 +39,7 @@ def _read_part(file: BinaryIO, skip: bool = False) -> tuple[int, bytes]:
 # %% ../../nbs/media/07_recordio.ipynb #e8ce6bbe
 def _read_payload(file: BinaryIO) -> bytes:
     parts = [_read_part(file)]
-    while parts[-1][0] in (1, 2):
+    while parts[-1][0] == (1 if len(parts) == 1 else 2):
         parts.append(_read_part(file))
     if [flag for flag, _ in parts] not in ([0], [1, *[2] * (len(parts) - 2), 3]):
         raise ValueError("the record's parts are out of order")

@@ -125,7 +125,7 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
     for path in present:
         for spelling in (path, path.with_suffix("")):
             loosely.setdefault(composed(str(spelling)).casefold(), []).append(path)
-    clips, named = dict[Path, Clip](), set[Path]()
+    clips, captions, named = dict[Path, Clip](), dict[Path, list[Caption]](), set[Path]()
     for row in read_table(table, ("file", "caption"), ("split", "start", "end")):
         if row["split"] and not split_named(row["split"]):
             raise row.error(f"the split is {row['split']!r}; write train, val or test")
@@ -138,10 +138,11 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
         clip = clips.get(path, Clip(composed(os.path.relpath(path, folder.path)), path, (), ""))
         if len(splits := {clip.split, split_named(row["split"]) or ""} - {""}) > 1:
             raise row.error(f"{clip.name} is in the {clip.split} split further up; give each file one split")
-        clips[path] = replace(clip, captions=(*clip.captions, caption), split=max(splits, default=""))
+        clips[path] = replace(clip, split=max(splits, default=""))
+        captions.setdefault(path, []).append(caption)
     unnamed = (path for path in present if path not in named and path.name.lower() not in ("mean.npy", "std.npy"))
     skipped += [(str(path), f"it has no caption in {table.name}") for path in unnamed]
-    return list(clips.values())
+    return [replace(clip, captions=tuple(captions[path])) for path, clip in clips.items()]
 
 # %% ../../nbs/motion/24_catalogue.ipynb #2d8d1c2d
 def _with_validation(clips: list[Clip], share: float) -> list[Clip]:

@@ -117,6 +117,12 @@ def test_any_records_come_back(folder, records, indexed):
     assert [(file[n].labels.tolist(), file[n].image) for n in range(len(file))] == records
 
 
+def test_a_run_of_first_parts_is_refused_without_reading_to_its_end(folder):
+    first_part = MAGIC + struct.pack("<I", 1 << 29)
+    with pytest.raises(UserError, match="record 0: the record's parts are out of order"):
+        RecordFile(put(folder / "firsts.rec", first_part * 3 + b"garbage!"))[0]
+
+
 def tar(samples, form=tarfile.PAX_FORMAT):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as archive:
         for key, members in samples.items():
