@@ -91,9 +91,6 @@ $(VENV)/.installed-dev: settings.ini setup.py | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-gpu: $(VENV)/.installed-dev
-	benchmarks/on_gpu.sh
-
-bench: $(VENV)/.installed-dev
+$(VENV)/.installed-bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev,bench]"
 	touch $@
