@@ -72,7 +72,11 @@ def test_an_installed_copy_runs_the_demo(place, source, recipe, tmp_path):
     fastai = json.loads(run(pip, "index", "versions", "--json", "fastai", cwd=tmp_path).stdout)
     assert fastai["installed_version"] == fastai["latest"]
 
-    run(researchkit, "demo", recipe, "--steps", 2, "--out", "demo", cwd=tmp_path)
-    page = (tmp_path / "demo/report.html").read_text(encoding="utf-8")
-    for name in RECIPES if recipe == "all" else [recipe]:
-        assert name in page.lower() and (tmp_path / "demo" / name / "model/model.safetensors").is_file()
+    facts = json.loads(
+        run(researchkit, "demo", recipe, "--steps", 2, "--out", "demo", "--json", cwd=tmp_path).stdout
+    )
+    assert "Steps" in facts or {"grasp: Steps", "views: Steps"} <= facts.keys()
+    names = RECIPES if recipe == "all" else [recipe]
+    assert (tmp_path / "demo/report.html").read_text(encoding="utf-8").count("<h2>") == len(names)
+    for name in names:
+        assert (tmp_path / "demo" / name / "model/model.safetensors").is_file()

@@ -263,6 +263,9 @@ def demo(installed: Sequence[str], arguments: Sequence[str]) -> Facts:
     recipes = [find_recipe(name) for name in (installed if asked.recipe == "all" else [asked.recipe])]
     sections = [recipe.demo(asked.out / recipe.name, asked.steps) for recipe in recipes]
     write_report(asked.out / "report.html", "researchkit demo", sections)
-    return {name: fact for section in sections for name, fact in section.facts.items()} | {
-        "report": str(asked.out / "report.html")
+    facts = {
+        f"{recipe.name}: {name}" if len(recipes) > 1 else name: fact
+        for recipe, section in zip(recipes, sections, strict=True)
+        for name, fact in section.facts.items()
     }
+    return facts | {"report": str(asked.out / "report.html")}
