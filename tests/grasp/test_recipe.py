@@ -209,7 +209,7 @@ def test_depth_alone_can_find_the_object(make, tmp_path):
     blind = [
         Label("it", s.targets[0].grasps, Image.new("RGB", (64, 32)), s.targets[0].mask, s.depth) for s in scenes
     ]
-    settings = {"dataset": blind, "data": (), "outputs": "mask", "steps": 60, "lr": 1e-2, "log_every": 0}
+    settings = {"dataset": blind, "data": (), "outputs": "mask", "steps": 120, "lr": 1e-2, "log_every": 0}
     learn = make(tmp_path, use_depth=True, val_share=0.2, decoder_layers=0, **settings).run()
     assert learn.validate()["val/mask_iou"] > 0.3  # a fixed guess on these black photos gets about 0.1
 

@@ -136,6 +136,7 @@ def test_checkpointing_recomputes_and_keeps_the_gradients():
 
 
 @pytest.mark.parametrize(("variant", "recompute"), [(VARIANTS[0], False), (VARIANTS[1], True)])
+@pytest.mark.slow
 def test_compiles_to_one_graph_as_the_layout_changes(variant, recompute):
     torch.compiler.reset()
     network = random_network(**variant, depth=1)

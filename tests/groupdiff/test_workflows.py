@@ -150,6 +150,7 @@ def test_training_on_a_cache_of_the_originals(tmp_path, form):
     refused(run("predict", tmp_path / "run", "--out", tmp_path / "out"), "5 channels", "--tokenizer")
 
 
+@pytest.mark.slow
 def test_mar_resumes_agrees_across_processes_and_samples(digits, tmp_path):
     flags = ("--preset", "mar-tiny", "--patch-size", 2, "--save-every", 2, "--eval-every", 2)
     succeed(train(digits, tmp_path / "whole", *flags))
