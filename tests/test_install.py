@@ -79,4 +79,4 @@ def test_an_installed_copy_runs_the_demo(place, source, recipe, tmp_path):
     names = RECIPES if recipe == "all" else [recipe]
     assert (tmp_path / "demo/report.html").read_text(encoding="utf-8").count("<h2>") == len(names)
     for name in names:
-        assert (tmp_path / "demo" / name / "model/model.safetensors").is_file()
+        assert list((tmp_path / "demo" / name).glob("*/model/model.safetensors"))
