@@ -49,7 +49,9 @@ def _compiled_flex() -> Callable[..., Tensor]:
 
 def _flex(mask: BlockMask, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     kernel: Any = flex_attention if torch.compiler.is_compiling() or not q.is_cuda else _compiled_flex()
-    result: Tensor = kernel(_heads_first(q), _heads_first(k), _heads_first(v), block_mask=mask, scale=1.0)
+    # Torch's compiled CPU kernel fails on a view of a tensor with more than four axes.
+    parts = [x if x.is_cuda else x.contiguous() for x in map(_heads_first, (q, k, v))]
+    result: Tensor = kernel(*parts, block_mask=mask, scale=1.0)
     return result.transpose(1, 2).reshape(q.shape)
 
 # %% ../../nbs/views/02_attention.ipynb #214a7987
