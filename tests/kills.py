@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 
 from fastai.callback.core import Callback
 
@@ -17,14 +18,14 @@ def die():
 
 
 def die_at_file_operation(number, trigger):
-    """Die just before that operation on a file, counted from the first for which `trigger` holds."""
-    seen = 0
+    """Die just before that file operation of a thread, counted from its first for which `trigger` holds."""
+    seen = Counter()
 
     def count(event, arguments):
-        nonlocal seen
-        if event in _CHANGES and (seen or trigger(event, str(arguments[0]))):
-            seen += 1
-            if seen == number:
+        thread = threading.get_ident()
+        if event in _CHANGES and (seen[thread] or trigger(event, str(arguments[0]))):
+            seen[thread] += 1
+            if seen[thread] == number:
                 die()
 
     sys.addaudithook(count)
@@ -54,6 +55,7 @@ class Killer(Callback):
         if self.kind == "step":  # somewhere in what follows: logging, validating, saving, loading or computing
             threading.Timer(2 * self.chance * (time.monotonic() - self.began), die).start()
         elif self.kind == "save":
+            self.learn.checkpointing.wait()  # or the count could begin near the end of the save under way
             die_at_file_operation(2 + int(12 * self.chance), lambda _, path: "checkpoints/.partial" in path)
         elif self.kind == "prune":
             die_at_file_operation(2 + int(4 * self.chance), lambda e, path: e == "os.rename" and "/step_" in path)

@@ -261,7 +261,12 @@ events = {
     9: lambda: ((disk / "ballast").unlink(), mount("-o", "remount,ro")),
     13: lambda: mount("-o", "remount,rw"),
 }
-weather = Callback(before_batch=lambda cb: events.pop(cb.learn.step, int)())
+
+def change(cb):
+    cb.learn.checkpointing.wait()  # each save then meets one kind of weather
+    events.pop(cb.learn.step, int)()
+
+weather = Callback(before_batch=change)
 rk.learner(SineFit, out=disk.parent, steps=16, save_every=4, keep_last=9, cbs=weather).run()
 print(*sorted(path.name for path in disk.iterdir()))
 """

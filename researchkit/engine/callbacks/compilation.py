@@ -34,8 +34,9 @@ class Compilation(EngineCallback):
             mode = None if config.compile_mode == "default" else config.compile_mode
             if config.compile_scope == "whole":
                 wrapper.compile(backend=config.compile_backend, mode=mode)
-            for block in wrapper.blocks() if config.compile_scope == "blocks" else ():
-                block.compile(backend=config.compile_backend, mode=mode, dynamic=False)
+            else:
+                for block in wrapper.blocks() or [wrapper.model]:
+                    block.compile(backend=config.compile_backend, mode=mode, dynamic=False)
 
     def around_validation(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self._by_blocks() else nullcontext()
