@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
+from jobs import job
 from PIL import Image
 from safetensors.torch import load_file
 from small_models import save_autoencoder, save_image_encoder
@@ -404,9 +405,15 @@ def test_dit_xl_takes_a_step_in_groups_of_four(tmp_path):
     AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=4, **blocks).save_pretrained(tmp_path / "stride_8")
     settings = {"tokenizer": tmp_path / "stride_8", "groups_by": "class", "batch_size": 5, "val_share": 0}
     data = write_digits(tmp_path / "digits", 5, classes=1)
-    learn = rk.learner(
-        "groupdiff", preset="dit-xl", data=data, grad_checkpointing=True, max_val_batches=0, **settings
-    )
-    assert learn.dls.one_batch().micro_batches[0]["groups"]["x"].shape == (4, 4, 32, 32)
-    learn.fit(1)
-    assert learn.recorder.losses[0] > 0.9 and learn.model.denoiser.final_layer.linear.weight.abs().max() > 0
+
+    def take_a_step():
+        learn = rk.learner(
+            "groupdiff", preset="dit-xl", data=data, grad_checkpointing=True, max_val_batches=0, **settings
+        )
+        assert learn.dls.one_batch().micro_batches[0]["groups"]["x"].shape == (4, 4, 32, 32)
+        learn.fit(1)
+        assert learn.recorder.losses[0] > 0.9 and learn.model.denoiser.final_layer.linear.weight.abs().max() > 0
+
+    with job(take_a_step) as started:  # in a process of its own, since malloc keeps its gigabytes afterwards
+        (outcome,) = started.finish(within=1200)
+    assert outcome.status == 0, outcome.err
