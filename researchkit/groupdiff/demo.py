@@ -68,10 +68,11 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
     agreement, spread = judge(real, real_labels, np.concatenate(samples), np.arange(len(names)).repeat(20))
 
     records, grid = read_metrics(run), labelled_rows([row[:10] for row in samples], names)
-    pictures = [("Samples, a row for each class", grid), ("Loss", loss_picture(records))]
-    pictures.append(("Real digits", labelled_rows([real[real_labels == label][:10] for label in range(10)], names)))
+    real_grid = labelled_rows([real[real_labels == label][:10] for label in range(10)], names)
+    loss = loss_picture(records)
+    pictures = [("Samples, a row for each class", grid), ("Real digits", real_grid), ("Loss", loss)]
     write_image(folder / "samples.png", grid)
-    write_image(folder / "loss.png", pictures[1][1])
+    write_image(folder / "loss.png", loss)
     facts = {
         "Parameters": f"{sum(parameter.numel() for parameter in learn.model.parameters()):,}",
         "Steps": f"{learn.step:,}",

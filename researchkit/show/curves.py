@@ -46,7 +46,7 @@ def plot_losses(records: Sequence[Mapping[str, Any]], ax: Axes | None = None) ->
     values = np.concatenate([losses, val_losses])
     if len(values):
         ax.set_yscale("log" if 0 < 20 * values.min() < values.max() else "linear")
-        ax.legend(frameon=False, loc="upper right")
+        ax.legend(frameon=False, loc="best" if len(values) < 1000 else "upper right")  # "best" tries every point
     else:
         ax.text(0.5, 0.5, "no losses logged yet", ha="center", transform=ax.transAxes)
     ax.set(xlabel="step", ylabel="loss")

@@ -95,7 +95,7 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
         "Steps": f"{learn.step:,}",
         "Training time": f"{learn.logging.elapsed:.0f} s",
         "PSNR of new views": f"{scores['psnr']:.1f} dB",
-        "With another scene's poses": f"{scores['psnr_transfer']:.1f} dB",
+        "The same, with a twin's poses": f"{scores['psnr_transfer']:.1f} dB",
         "Best guess without a model": f"{scores['psnr_baseline']:.1f} dB",
         "True motion explained by the poses (R²)": f"{scores['shift_r2']:.2f}",
     }
@@ -103,6 +103,7 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
         "A small transformer watches clips of coloured discs, and is never told how the camera moves. "
         "It must paint each frame from the others and from a camera that it estimates itself. "
         "PSNR alone could be reached by hiding colours in that camera, so two more scores test for geometry: "
-        "the PSNR with another scene's poses, and the fit of the poses to the true motion."
+        "the PSNR with the poses of a twin, which is another scene filmed with the same motion, "
+        "and the fit of the poses to the true motion."
     )
     return Section("Cameras and new views from unposed clips", text, pictures, facts)

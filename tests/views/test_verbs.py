@@ -262,7 +262,9 @@ def test_a_training_checkpoint_imports_and_fine_tunes(shaken, discs, tmp_path):
 @pytest.mark.slow
 def test_the_demo_writes_its_report(tmp_path):
     facts = cli("demo", "views", "--steps", 2, "--out", tmp_path, "--json").json()
-    assert "dB" in facts["With another scene's poses"] and (tmp_path / "report.html").read_text().count("<img") == 3
+    assert (
+        "dB" in facts["The same, with a twin's poses"] and (tmp_path / "report.html").read_text().count("<img") == 3
+    )
 
 
 @pytest.mark.slow
