@@ -27,7 +27,7 @@ from ..media.contents import stamp_of
 from ..media.file_lists import FileList, PackedStrings
 from ..media.folders import scan_class_folders
 from ..media.images import IMAGE_SUFFIXES
-from ..media.paths import composed, entries_of, expand_paths, is_litter, size_of, walk
+from ..media.paths import Folder, composed, entries_of, expand_paths, is_litter, size_of, walk
 from ..media.shards import packed_folder
 from ..media.splits import SPLITS, split_in, split_named
 from ..media.video import VIDEO_SUFFIXES
@@ -69,11 +69,14 @@ def _are_videos(files: FileList) -> NDArray[np.bool_]:
     return np.array([files.name(row).lower().endswith(VIDEO_SUFFIXES) for row in range(len(files))], bool)
 
 # %% ../../nbs/encoder/11a_listings.ipynb #b0b45fa6
+def _unwrapped(tree: Folder) -> Folder:
+    return _unwrapped(tree.folders[0]) if len(tree.folders) == 1 and not tree.sizes else tree
+
+
 def _whole_folders(folders: Sequence[Path]) -> Listing:
     ignored: list[tuple[str, str]] = []
-    files = FileList.of(
-        [(*file, 0) for folder in folders for file in walk(folder, MEDIA_SUFFIXES, ignored).files()]
-    )
+    trees = [_unwrapped(walk(folder, MEDIA_SUFFIXES, ignored)) for folder in folders]
+    files = FileList.of([(*file, 0) for tree in trees for file in tree.files()])
     return Listing(FileStore(files), _are_videos(files), _no_labels(len(files)), files.labels, None, ignored)
 
 # %% ../../nbs/encoder/11a_listings.ipynb #5d7afed9

@@ -38,6 +38,7 @@ from researchkit.grasp.sources import (
     read_jacquard,
     read_ocid_vlg,
 )
+from ..media.folders import name_to_hash
 from ..media.images import IMAGE_SUFFIXES
 
 # %% ../../nbs/grasp/13_data.ipynb #a8567ec8
@@ -143,9 +144,9 @@ def bucket(name: str | bytes) -> int:
 # %% ../../nbs/grasp/13_data.ipynb #caea6c9d
 def _hashed(catalogue: Catalogue, pool: NDArray[np.bool_], scenes: Indices, options: Reading) -> NDArray[np.bool_]:
     """Which samples of the `pool` go to validation."""
-    buckets = np.array(
-        [bucket(name) for name in catalogue.texts("scenes" if options.split_by == "scene" else "ids")]
-    )
+    by_scene = options.split_by == "scene"
+    names = map(name_to_hash, map(os.fsdecode, catalogue.texts("scenes"))) if by_scene else catalogue.texts("ids")
+    buckets = np.array([bucket(name) for name in names])
     held: NDArray[np.bool_] = pool & (buckets < round(100 * options.val_share, 6))
     if options.split_by == "reference" or not options.val_share or not pool.any():
         return held

@@ -17,9 +17,10 @@ from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.listings import Reading, list_data
 from researchkit.engine.sweeps import plan_sweep
 from researchkit.grasp.config import Reading as GraspReading
-from researchkit.grasp.data import open_catalogue
+from researchkit.grasp.data import open_catalogue, split_data
 from researchkit.groupdiff.descriptions import _class_names
 from researchkit.groupdiff.original_cache import OriginalCache, is_original_cache
+from researchkit.media.folders import held_out
 from researchkit.media.shards import ShardWriter
 from researchkit.motion.catalogue import find_clips
 from researchkit.motion.config import DataSettings
@@ -281,3 +282,22 @@ def test_paths_inside_a_list_of_data_sets_are_relative_to_the_file(tmp_path):
     file = shutil.move(file, photos(tmp_path)[0].parent)
     (one,) = resolve_config(EncoderConfig, {"tiny": {}}, file, {"preset": "tiny"}).datasets
     assert one.data == tmp_path / "été 1/sets/a"
+
+
+def test_the_same_photos_are_held_out_however_they_are_named(tmp_path):
+    def held(root, wrapper, start, suffix):
+        (folder := root / "photos" / wrapper).mkdir(parents=True)
+        names = [f"{number}.{suffix}" for number in range(40)]
+        for name in names:
+            Image.new("L", (32, 32)).save(folder / name)
+        (loose,) = list_data([root / "photos"], Reading(labelled=False))
+        (folder / "list.txt").write_text("".join(f"{start}{name} 0\n" for name in names))
+        (in_list,) = list_data([folder / "list.txt"], Reading())
+        rows = "".join(f"{start}{name},a block,16,16,8,4,0\n" for name in names)
+        (folder / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
+        grasps = split_data(open_catalogue([root], GraspReading()), GraspReading(val_share=0.3), training=True)
+        rows = [np.flatnonzero(held_out(found.store.files, 0.3)) for found in (loose, in_list)]
+        return [part.tolist() for part in (*rows, grasps.splits["val"])]
+
+    clean = held(tmp_path / "clean", "", "", "jpg")
+    assert held(tmp_path / "messy", "DCIM/100CANON", "./", "JPG") == clean and all(clean)
