@@ -32,16 +32,16 @@ def _norm(kind: str, channels: int, spatial: bool = True) -> nn.Module:
         return nn.GroupNorm(math.gcd(channels, 4) if spatial else 1, channels)
     return nn.BatchNorm2d(channels) if spatial else _BatchNorm1d(channels)
 
-
+# %% ../../nbs/grasp/07_model.ipynb #92e6eeb4
 class _Conv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(for_convolutions(x))  # picking rows and joining maps lose the layout
 
-
+# %% ../../nbs/grasp/07_model.ipynb #cd365f1e
 def _conv(norm: str, before: int, after: int, size: int) -> nn.Sequential:
     return nn.Sequential(_Conv2d(before, after, size, padding=size // 2, bias=False), _norm(norm, after), nn.ReLU())
 
-
+# %% ../../nbs/grasp/07_model.ipynb #4402660a
 def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(for_convolutions(x), scale_factor=2, mode="bilinear")
 

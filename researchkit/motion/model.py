@@ -80,6 +80,14 @@ class ReadText(NamedTuple):
     layers: list[tuple[Tensor, Tensor]]  # each block's keys and values
     owner: Tensor  # [B, T]
 
+# %% ../../nbs/motion/15_model.ipynb #bf64dcbb
+def _initialise(network: nn.Module) -> None:
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Linear):
+            small = name.startswith(("text_embedding", "time_embedding"))
+            nn.init.normal_(layer.weight, std=0.02) if small else nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+
 # %% ../../nbs/motion/15_model.ipynb #5ad0cc29
 class Denoiser(nn.Module):
     """FloodDiffusion 2's transformer; the defaults are the published size."""
@@ -99,11 +107,8 @@ class Denoiser(nn.Module):
         rope_split: Sequence[int] = (1, 0, 0),  # the shares of a head that turn with time, row and column
     ) -> None:
         super().__init__()
-        self.spatial_shape, self.rope_split, self.cells = (
-            spatial_shape,
-            rope_split,
-            spatial_shape[0] * spatial_shape[1],
-        )
+        self.spatial_shape, self.rope_split = spatial_shape, rope_split
+        self.cells = spatial_shape[0] * spatial_shape[1]
         if channels % self.cells or (path_channels and self.cells > 1):
             raise UserError(
                 f"spatial_shape {list(spatial_shape)} must divide the {channels} channels, and excludes a path"
@@ -117,11 +122,7 @@ class Denoiser(nn.Module):
         self.blocks = nn.ModuleList(Block(width, mlp_width, heads) for _ in range(depth))
         self.head = Head(width, channels - path_channels)
         self.grad_checkpointing = False
-        for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear):
-                small = name.startswith(("text_embedding", "time_embedding"))
-                nn.init.normal_(layer.weight, std=0.02) if small else nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
+        _initialise(self)
         nn.init.zeros_(self.head.head.weight)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
@@ -146,10 +147,8 @@ class Denoiser(nn.Module):
         ages: Tensor | None = None,  # [B, N], frames since each token's prompt began; only with `cross_rope`
     ) -> Tensor:
         if (cells := self.cells) > 1:
-            x, ages = (
-                x.reshape(len(x), x.shape[1] * cells, -1),
-                None if ages is None else ages.repeat_interleave(cells, 1),
-            )
+            x = x.reshape(len(x), x.shape[1] * cells, -1)
+            ages = None if ages is None else ages.repeat_interleave(cells, 1)
             levels, frames, sentence, mask = (
                 each.repeat_interleave(cells, 1) for each in (levels, frames, sentence, mask)
             )
