@@ -3,10 +3,12 @@
 import io
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -139,6 +141,23 @@ def contents(path):
     path = Path(path)
     files = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
     return {str(file.relative_to(path)): file.read_bytes() for file in files}
+
+
+def sources_in(data):
+    """The photos, videos and takes of a recipe's example, or its scenes where these are folders."""
+    scenes = [path.parent for path in sorted(data.glob("*/transforms.json"))]
+    files = (path for path in sorted(data.rglob("*")) if path.suffix in (".png", ".jpg", ".mp4", ".bvh"))
+    return scenes or [path for path in files if "_mask" not in path.name and "_depth" not in path.name]
+
+
+def make_twins(data):
+    """Overwrite every second source with its neighbour."""
+    neighbours = defaultdict(list)
+    for source in sources_in(data):
+        neighbours[source.parent, source.suffix].append(source)
+    for sources in neighbours.values():
+        for first, second in zip(sources[::2], sources[1::2], strict=False):
+            shutil.copytree(first, second, dirs_exist_ok=True) if first.is_dir() else shutil.copy(first, second)
 
 
 def train_small_groupdiff(data, out, *flags, steps=4):

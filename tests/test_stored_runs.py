@@ -5,6 +5,7 @@ Never make one anew to get a test to pass. For a new recipe, or a new format, ad
     PYTHONPATH=tests python tests/test_stored_runs.py RECIPE
 """
 
+import csv
 import json
 import shutil
 import sys
@@ -14,19 +15,24 @@ from contextlib import chdir
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support import cli, column, contents, succeed
+from fastai.callback.core import Callback
+from support import cli, column, contents, make_twins, succeed
 
 import researchkit as rk
+from researchkit.cli.flags import as_flags
 from researchkit.engine.recipe import find_recipe
 
 FOLDER = Path(__file__).with_name("stored_runs")
 STORED, RESUMED = 4, 8  # steps
 KEYS = ("loss", "lr", "grad_norm", "samples_seen", "val/loss")
-SMALLER = {
+SETTINGS = {
+    "encoder": {"val_share": 0.3},
+    "groupdiff": {"val_share": 0.3},
     "grasp": {"image_encoder": "clip", "image_width": 2, "encoder_norm": "frozen", "vocabulary": 100},
-    "views": {"ema_decay": 0.0, "middle_patch": 1},
+    "views": {"ema_decay": 0.0, "middle_patch": 1, "val_share": 0.3},
 }
 
 
@@ -36,26 +42,37 @@ def summary(model):
     }
 
 
-def go_on(recipe):
+def go_on(command):
     """Resume the run in the working folder, and say what it logged and what its model was before and after."""
     before = summary(rk.load("run/model"))
     assert summary(rk.load("run")) == before
-    resumed = succeed(cli(recipe, "train", "--config", "run/config.yaml", "--steps", RESUMED))
-    assert f"resuming from step {STORED}" in resumed.err
+    assert f"resuming from step {STORED}" in succeed(cli(*command)).err
     logged = {f"{key} {step}": value for key in KEYS for step, value in column("run", key).items()}
     return {"before": before, "logged": logged, "after": summary(rk.load("run/model"))}
 
 
-@pytest.mark.parametrize("archive", sorted(FOLDER.glob("*.tar.xz")), ids=lambda path: path.name)
-def test_a_stored_run_loads_and_resumes(archive, tmp_path, monkeypatch):
-    with tarfile.open(archive) as tar:
+@pytest.fixture(params=sorted(FOLDER.glob("*.tar.xz")), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    """What the release that stored the run made of it. The run and its data are in the working folder."""
+    with tarfile.open(request.param) as tar:
         tar.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    expected = json.loads(Path("expected.json").read_text())
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_goes_on(command, expected):
+    for name, values in go_on(command).items():
+        assert values == pytest.approx(expected[name], rel=1e-3, abs=1e-4), name
+
+
+def test_a_stored_run_loads_and_its_original_command_resumes_it(expected):
     succeed(cli(expected["recipe"], "predict", "run/model", *expected["predict"]))
     assert contents(expected["predict"][-1])
-    for name, values in go_on(expected["recipe"]).items():
-        assert values == pytest.approx(expected[name], rel=1e-3, abs=1e-4), name
+    assert_goes_on(expected["command"], expected)
+
+
+def test_a_stored_run_resumes_from_its_config(expected):
+    assert_goes_on([expected["recipe"], "train", "--config", "run/config.yaml"], expected)
 
 
 def test_every_recipe_has_one():
@@ -68,14 +85,46 @@ def anonymous(header):
     return header.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 
+class Stop(Callback):
+    def after_batch(self):
+        self.learn.stopping |= self.training and self.learn.step == STORED
+
+
+def rewrite_table(path, change):
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = [row | change(number, row) for number, row in enumerate(csv.DictReader(file))]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def made_untidy(recipe, data):
+    """Give the data what one release may read otherwise than another: copies, HEIC, spans, other languages."""
+    data = data / "train" if recipe == "encoder" else data
+    make_twins(data)
+    if recipe == "motion":
+        rewrite_table(data / "captions.csv", lambda number, row: {"start": 0, "end": 0.3})
+    elif recipe == "grasp":
+        rewrite_table(
+            data / "grasps.csv", lambda number, row: {"text": f"{row['text']} 左边"} if number % 2 else {}
+        )
+    else:
+        min(data.rglob("*.png")).with_name("phone.heic").write_bytes(b"never read")
+    return data
+
+
 def store(recipe):
     archive = FOLDER / f"{recipe}-{rk.__version__}.tar.xz"
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         example = find_recipe(recipe).example(Path("data"))
-        settings = {"steps": STORED, "log_every": 1, "eval_every": STORED, "ema_decay": 0.9, "device": "cpu"}
-        settings = example.settings | settings | SMALLER.get(recipe, {})
-        rk.learner(recipe, data=example.data, out="run", **settings).run()
+        settings = {"steps": RESUMED, "log_every": 1, "eval_every": STORED, "ema_decay": 0.9, "device": "cpu"}
+        settings = example.settings | settings | SETTINGS.get(recipe, {})
+        settings |= {"data": str(made_untidy(recipe, example.data)), "out": "run"}
+        flat = {name: np.ravel(value).tolist() for name, value in settings.items() if isinstance(value, list)}
+        command = [recipe, "train", *as_flags(settings | flat)]
+        rk.learner(recipe, cbs=Stop(), **settings).run()
         shutil.rmtree("run/code")
         for name in ("env.json", "log.txt", ".lock"):
             Path("run", name).unlink()
@@ -85,7 +134,8 @@ def store(recipe):
             for name in ("data", "run"):
                 tar.add(name, filter=anonymous)
             predict = [*example.predict_flags, "--out", example.predict_out]
-            Path("expected.json").write_text(json.dumps({"recipe": recipe, "predict": predict, **go_on(recipe)}))
+            expected = {"recipe": recipe, "predict": predict, "command": command, **go_on(command)}
+            Path("expected.json").write_text(json.dumps(expected))
             tar.add("expected.json", filter=anonymous)
 
 
