@@ -163,7 +163,7 @@ def _naming_failures(path: Path, work: Any) -> Any:
 class Damaged(UserError):
     """A checkpoint whose files are not as they were written."""
 
-# %% ../../nbs/engine/08_checkpoints.ipynb #0d656842
+# %% ../../nbs/engine/08_checkpoints.ipynb #5026d151
 class Checkpoint:
     """A checkpoint folder."""
 
@@ -181,6 +181,8 @@ class Checkpoint:
         if self.record.get("sha256") != _digest(content):
             raise Damaged(f"{path / 'checkpoint.json'} is damaged: it does not match its checksum")
         self.step: int = self.record["step"]
+        if "config" in self.record:
+            self.record["config"].setdefault("reader_version", 1)  # the first release had no other
 
     def verify(self, prefix: str = "") -> None:
         """Raise `Damaged` unless every file that may hold names with `prefix` matches its checksum."""

@@ -15,7 +15,7 @@ from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
 from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #27b095ec
+# %% ../../nbs/engine/00_config.ipynb #6f6efc89
 @dataclass(frozen=True, kw_only=True)
 class _What(Settings):
     """The data, the parts, the length and the batches."""
@@ -38,6 +38,7 @@ class _What(Settings):
     trust_code: Free[bool] = False  # let a fork import the parts that its parent's settings name
     data_offset: int = 0  # read the data's order this many steps ahead; a fork sets it
     seed: Count = 0  # decides initial weights, sample order and noise
+    reader_version: Literal[1, 2] = 2  # the rules for reading and splitting data; a run keeps those it began with
     limit: Positive | None = None  # use at most this many samples of each split
     max_unreadable: Free[Share] = 0.1  # stop when more than this share of the samples cannot be read
 

@@ -49,8 +49,8 @@ def parent_of(config: TrainConfig, recipe: str) -> dict[str, Any] | None:
         run = json.loads((found.path.parent.parent / "run.json").read_bytes())["id"]
     return {"path": str(found.path), "run": run, **{key: found.record[key] for key in ("step", "sha256", "config")}}
 
-# %% ../../nbs/engine/12c_forks.ipynb #035b3764
-_NOT_INHERITED = ("out", "fork_from", "fork_reset", "trust_code", "time_limit", "wandb_name")
+# %% ../../nbs/engine/12c_forks.ipynb #c82f59c7
+_NOT_INHERITED = ("out", "fork_from", "fork_reset", "trust_code", "time_limit", "wandb_name", "reader_version")
 
 
 def fork_config(

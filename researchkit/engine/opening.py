@@ -40,12 +40,15 @@ def _starting_description(recipe: RecipeClass, config: TrainConfig, start: Path)
         raise UserError(f"{start} holds a {stored.recipe} model, so a {recipe.name} run cannot start from it")
     return stored.description
 
-# %% ../../nbs/engine/12a_opening.ipynb #981e077a
+# %% ../../nbs/engine/12a_opening.ipynb #33ab0c2d
 def settle_config(
     kind: RecipeClass, file: str | os.PathLike[str] | None, settings: Mapping[str, Any], parts: Parts
 ) -> tuple[TrainConfig, Parts]:
     """The checked config, and `parts` with those that it names."""
     noted = {name: f"<{part}>" for name, part in parts.names().items() if name in nameable(kind.config_class)}
+    out = resolve_config(kind.config_class, kind.presets, file, settings).out
+    if record := resumed_record(out):
+        settings = {"reader_version": record["config"]["reader_version"], **settings}
     config = asked = resolve_config(kind.config_class, kind.presets, file, flags := {**settings, **noted})
 
     def over(base: Mapping[str, Any], preset: str = asked.preset) -> TrainConfig:
