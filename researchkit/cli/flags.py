@@ -48,7 +48,7 @@ def _tidy(arguments: Sequence[str], defaults: dict[str, Any]) -> list[str]:
             chunks.append(current := [argument])
     return [argument for chunk in chunks for argument in chunk]
 
-# %% ../../nbs/cli/00_flags.ipynb #4aac0061
+# %% ../../nbs/cli/00_flags.ipynb #927b5010
 def parse_flags(
     command: str, summary: str, defaults: Sequence[Any], arguments: Sequence[str]
 ) -> list[dict[str, Any]]:
@@ -72,7 +72,7 @@ def parse_flags(
         {
             name: new
             for name, old in group.items()
-            if (new := getattr(getattr(parsed, key), name)) != old or name in named
+            if (new := getattr(getattr(parsed, key), name)) != old or named & {name, f"no_{name}"}
         }
         for key, group in zip(names, values, strict=True)
     ]

@@ -149,11 +149,12 @@ def show_batch(batch: Batch, sets: list[ReadySet], max_n: int) -> None:
         titles.append(f"{name.rpartition('/')[2]}: {own[label] if own else label}" if label >= 0 else "unreadable")
     show_images(pictures, titles)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #bb27ec35
+# %% ../../nbs/encoder/28_recipe.ipynb #e4dbeaa3
 class _Verbs(Recipe[EncoderConfig]):
     name, config_class, presets = "encoder", EncoderConfig, PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = ONEVISION
+    directions = {"accuracy": "max"}
     predicts_in_parallel = True
     contracts = {
         "model": "model(patches [B, N, values], positions [B, N, 3]) -> [B, hidden_size]",
@@ -185,6 +186,10 @@ class _Verbs(Recipe[EncoderConfig]):
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
         return inherited_settings(description)
+
+    @classmethod
+    def input_settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(description["inputs"])
 
     @classmethod
     def example(cls, folder: Path) -> Example:

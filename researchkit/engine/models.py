@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'StoredModel', 'with_entry', 'stored_step', 'model_in', 'open_model', 'load']
 
-# %% ../../nbs/engine/12_models.ipynb #d8b5b3be
+# %% ../../nbs/engine/12_models.ipynb #96c66c4e
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from .state import load_weights
 from .swapping import network_of
 from .world import pick_device
 
-# %% ../../nbs/engine/12_models.ipynb #8d4497a4
+# %% ../../nbs/engine/12_models.ipynb #d8cff2fe
 FORMAT_VERSION = 1
 
 
@@ -45,6 +45,7 @@ class StoredModel:
     lineage: list[dict[str, Any]] = field(default_factory=list)  # the weights that it began from
     report: dict[str, Any] = field(default_factory=dict)  # its run's `settings` and `scores`, where known
     code: Path | None = None  # the folder that may hold its network's module
+    preset: str | None = None  # of its run
 
     @property
     def names_its_network(self) -> bool:
@@ -84,6 +85,7 @@ class StoredModel:
             "weights": self.weights,
             "own_network": self.own_network,
             "lineage": self.lineage,
+            "preset": self.preset,
         }
         try:
             with atomic_folder(folder.resolve()) as partial:
@@ -116,7 +118,7 @@ def with_entry(description: Mapping[str, Any], keys: Sequence[str], value: Any) 
     """A copy of nested dictionaries, with `value` at the path `keys`."""
     return {**description, keys[0]: with_entry(description[keys[0]], keys[1:], value) if keys[1:] else value}
 
-# %% ../../nbs/engine/12_models.ipynb #e0ceb02d
+# %% ../../nbs/engine/12_models.ipynb #bda43c14
 def _from_model_folder(folder: Path, weights: str | None) -> StoredModel:
     record = read_record(folder / "config.json", "model", FORMAT_VERSION)
     try:
@@ -133,7 +135,7 @@ def _from_model_folder(folder: Path, weights: str | None) -> StoredModel:
         raise UserError(f"{folder / 'config.json'} lacks {error}; export the model again") from error
     if weights not in (None, found.weights):
         raise UserError(f"{folder} holds only {found.weights} weights; give the run folder for the {weights} ones")
-    return found
+    return replace(found, preset=record.get("preset"))
 
 # %% ../../nbs/engine/12_models.ipynb #57dcc2a5
 def stored_step(folder: Path) -> int | None:
@@ -141,7 +143,7 @@ def stored_step(folder: Path) -> int | None:
     whole = _is_ours(folder) and (folder / "model.safetensors").exists()
     return read_record(folder / "config.json", "model", FORMAT_VERSION)["step"] if whole else None
 
-# %% ../../nbs/engine/12_models.ipynb #6e890066
+# %% ../../nbs/engine/12_models.ipynb #4584bf78
 def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     """The model in a checkpoint."""
     record = checkpoint.record
@@ -152,9 +154,9 @@ def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     tensors = checkpoint.whole("ema/" if weights == "ema" else "weights/model.")
     stored = (checkpoint.step, weights, record["parts"].get("model"), record.get("lineage", []))
     code = checkpoint.path.resolve().parent.parent / "code"
-    return StoredModel(
-        record["recipe"], _description_in(record), tensors, *stored, {"settings": record["config"]}, code
-    )
+    report = {"settings": record["config"]}
+    preset = record["config"].get("preset")
+    return StoredModel(record["recipe"], _description_in(record), tensors, *stored, report, code, preset=preset)
 
 # %% ../../nbs/engine/12_models.ipynb #e5eb058a
 def _choose_checkpoint(run: Path, choice: str) -> Checkpoint:

@@ -130,7 +130,7 @@ class Companion(NamedTuple):
     keys: tuple[str, ...]  # the path to the name, through the description's dictionaries
     subfolder: str = ""  # where it lies, if the named folder holds a whole pipeline
 
-# %% ../../nbs/engine/10_recipe.ipynb #de7da597
+# %% ../../nbs/engine/10_recipe.ipynb #160afb72
 _C = TypeVar("_C", bound=TrainConfig)
 
 
@@ -145,6 +145,8 @@ class _Verbs:
     predicts_in_parallel: ClassVar[bool] = False  # whether all of torchrun's processes call `write_prediction`
     contracts: ClassVar[Mapping[str, str]] = {}  # what a user's model, loss, metrics and dataset must be like
     companions: ClassVar[Mapping[str, Companion]] = {}  # by the name of their folder in an export
+    directions: ClassVar[Mapping[str, str]] = {}  # min or max: which is better, for each score that is no loss
+    flags: frozenset[str] = frozenset()  # the settings that the command or the call named
     borrowed: Mapping[str, str | None] = MappingProxyType({})  # published weights that it loaded, with licences
 
     @classmethod
@@ -155,6 +157,11 @@ class _Verbs:
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that a run takes from the model that it starts from."""
+        return {}
+
+    @classmethod
+    def input_settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        """The size of that model's input, which the run takes too unless it names a preset."""
         return {}
 
     @classmethod
@@ -196,7 +203,7 @@ class _Verbs:
     def _lacks(cls, what: str) -> UserError:
         return UserError(f"the {cls.name} recipe has no {what}")
 
-# %% ../../nbs/engine/10_recipe.ipynb #020605f0
+# %% ../../nbs/engine/10_recipe.ipynb #88d175e7
 class Recipe(_Verbs, ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -258,6 +265,10 @@ class Recipe(_Verbs, ABC, Generic[_C]):
     def scores(self, model: nn.Module, step: int) -> dict[str, Any]:
         """Validation scores that are not sums over samples, with words on how they were made, on all processes."""
         return {}
+
+    def score_names(self, model: nn.Module, step: int) -> list[str]:
+        """The numbers that `scores` gives. Override this where computing them once more would be slow."""
+        return [name for name, value in self.scores(model, step).items() if isinstance(value, float)]
 
     def preview(self, model: nn.Module) -> dict[str, Picture]:
         """Pictures or clips of what the model does, by name. Only the main process calls this."""

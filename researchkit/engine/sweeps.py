@@ -27,7 +27,7 @@ from .schedules import settle_schedule
 from .scores import in_words
 from ..media.paths import matches
 
-# %% ../../nbs/engine/25_sweeps.ipynb #f3c4a1f5
+# %% ../../nbs/engine/25_sweeps.ipynb #e052ea4e
 @dataclass(frozen=True)
 class Point:
     """One run of a sweep."""
@@ -41,7 +41,8 @@ class Point:
     @property
     def digest(self) -> str:
         """What changes when anything that is asked of this point does."""
-        asked = [self.config.to_dict() | {"out": None}, self.eval_options and self.eval_options.to_dict()]
+        values = self.config.to_dict() | {"out": None}
+        asked = [{name: values[name] for name in self.settings}, self.eval_options and self.eval_options.to_dict()]
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
 # %% ../../nbs/engine/25_sweeps.ipynb #40d117d0

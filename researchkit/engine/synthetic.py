@@ -72,7 +72,7 @@ class SquaredError(Wrapper):
             terms["own"] = Term((shaped("the loss", self.loss(predicted, true), true.shape) * weights).sum())
         return with_metrics(terms, self.metrics, weights, predicted, true)
 
-# %% ../../nbs/engine/11_synthetic.ipynb #01eed80e
+# %% ../../nbs/engine/11_synthetic.ipynb #0de6918f
 class SineFit(Recipe[TrainConfig]):
     """Fit a noisy sine wave."""
 
@@ -83,6 +83,7 @@ class SineFit(Recipe[TrainConfig]):
         "loss": "loss(predicted, true) -> [points]",
         "metrics": "metric(predicted, true) -> [points]",
     }
+    directions = {"mse": "min", "mae": "min"}
     points = {"train": 96, "val": 37}
 
     def feed(self, split: str) -> Feed:

@@ -54,7 +54,7 @@ from ..show.grids import captioned, show_picture
 from ..show.panels import View
 from ..show.report import Section
 
-# %% ../../nbs/grasp/20_recipe.ipynb #28df85f4
+# %% ../../nbs/grasp/20_recipe.ipynb #e8510ab3
 def settled(config: GraspConfig, data: Data) -> GraspConfig:
     """`config` with what depends on the data filled in."""
     rows = data.splits["train"]
@@ -67,7 +67,9 @@ def settled(config: GraspConfig, data: Data) -> GraspConfig:
     drops = tuple(round(epoch * steps_per_epoch) for epoch in config.decay_epochs)
     if config.decay_every_epochs:
         config = replace(config, decay_every=max(1, round(config.decay_every_epochs * steps_per_epoch)))
-    keep_best = tuple(score for score in config.keep_best if not absent.get(score))
+    keep_best = config.keep_best
+    if keep_best == GraspConfig.keep_best:
+        keep_best = tuple(score for score in keep_best if not absent[score])
     return replace(config, outputs=outputs, keep_best=keep_best, decay_at=config.decay_at or drops)
 
 # %% ../../nbs/grasp/20_recipe.ipynb #9b9c1cab
@@ -120,10 +122,11 @@ def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Pict
         captions.append(label.sentence)
     return {"grasps": captioned(pictures, captions, 4)} if pictures else {}
 
-# %% ../../nbs/grasp/20_recipe.ipynb #8046f170
+# %% ../../nbs/grasp/20_recipe.ipynb #d28780d0
 class _Verbs(Recipe[GraspConfig]):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = CROG
+    directions = dict.fromkeys(["j1", "j5", "mask_iou", "pr50", "pr60", "pr70", "pr80", "pr90"], "max")
     companions = {"text_encoder": Companion(("architecture", "text_encoder"))}
     contracts = {
         "model": "model(uint8 images [B, 3, H, W], Q sentences, owners [Q], depth) -> [Q, maps, H / 4, W / 4]",

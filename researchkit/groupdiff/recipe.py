@@ -75,13 +75,14 @@ def preview_rows(model: Generator, seed: int, batch_size: int) -> Picture:
         np.split(model.decoder.picture(drawn), len(classes)), [model.classes[label] for label in classes]
     )
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #fddf04f7
+# %% ../../nbs/groupdiff/15_recipe.ipynb #520af200
 class _Verbs(Recipe[GroupDiffConfig]):
     name = "groupdiff"
     config_class = GroupDiffConfig
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = GROUPDIFF
+    directions = {"fid": "min", "sfid": "min", "inception_score": "max", "precision": "max", "recall": "max"}
     companions = {"autoencoder": Companion(("tokenizer", "name"), "vae")}
     contracts = {
         "model": "model(x_t [B, C, H, W], t, labels, slots, groups) -> [B, C, H, W], with 2C channels for DiT",
@@ -186,7 +187,7 @@ class _Data(_Verbs):
     def inspect(self) -> Inspection:
         return inspect_folders(self.data) if self.data.files else inspect_latents(self.data)
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #8b04a8fb
+# %% ../../nbs/groupdiff/15_recipe.ipynb #2336b787
 class GroupDiff(_Data):
     """Diffusion transformers that denoise related images together."""
 
@@ -251,6 +252,16 @@ class GroupDiff(_Data):
         )
         scores = score(model, self.reference, labels, config.fid_samples, model.settings(), 0, self._sampling_batch)
         return {name: value for name, value in scores.items() if value is not None}
+
+    def score_names(self, model: nn.Module, step: int) -> list[str]:
+        if not self.config.fid_samples:
+            return []
+        names = ["fid"]
+        if self.reference.extractor.name == "inception":
+            names += ["inception_score"] if self.reference.statistics.mu_s is None else ["inception_score", "sfid"]
+        if self.reference.features is not None and min(len(self.reference.features), self.config.fid_samples) > 3:
+            names += ["precision", "recall"]
+        return names
 
     def preview(self, model: Any) -> dict[str, Picture]:
         return {"samples": preview_rows(model, self.config.seed, self._sampling_batch)}

@@ -167,7 +167,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #817d4815
+# %% ../../nbs/motion/35_recipe.ipynb #fd56894d
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -176,6 +176,8 @@ class MotionRecipe(_MotionData):
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = FLOOD_DIFFUSION
+    directions = dict.fromkeys(["mse", "fid", "matching", "foot_skate", "jitter", "bone_variation"], "min")
+    directions |= dict.fromkeys(["r_precision_1", "r_precision_2", "r_precision_3"], "max")
     companions = {"text_encoder": Companion(("text_encoder",))}
     contracts = _CONTRACTS
 
@@ -201,6 +203,10 @@ class MotionRecipe(_MotionData):
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
         return {name: (IMPLIED | dict(description))[name] for name in INHERITED}
+
+    @classmethod
+    def input_settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: description[name] for name in ("window_length", "min_length")}
 
     def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
         return convert.start_from(model, description, tensors, self.config.init_from)

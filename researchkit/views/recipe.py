@@ -40,7 +40,7 @@ from .synthesizer import ARCHITECTURE, Synthesizer, describe
 from .widgets import scene_views
 from .wrappers import Repainting
 
-# %% ../../nbs/views/19_recipe.ipynb #fa9dddc1
+# %% ../../nbs/views/19_recipe.ipynb #0339d3bc
 _HIDDEN = tuple(
     f"{layer}.weight"
     for layer in ("qkv_proj", "attn.out_proj", "up_proj", "down_proj", "mid_merge.proj", "mid_split.proj")
@@ -53,6 +53,7 @@ class _Verbs(Recipe[ViewsConfig]):
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = RAYDER
+    directions = {"mse": "min", "psnr": "max"}
     contracts = {
         "model": "a module like ViewNetwork: estimate(frames [B, T, H, W, 3]) -> (Cameras, states), "
         "and model(inputs, cameras, states) -> [B, targets, H, W, 3]",
@@ -68,6 +69,10 @@ class _Verbs(Recipe[ViewsConfig]):
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
         return {name: description[name] for name in (*ARCHITECTURE, "image_size")}
+
+    @classmethod
+    def input_settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: description[name] for name in ("num_frames", "fps", "photo_stride")}
 
     @classmethod
     def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
