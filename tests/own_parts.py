@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 
 from researchkit.engine.recipe import find_recipe
 
@@ -82,3 +82,12 @@ class Fail(Callback):
     def after_step(self):
         if self.learn.step == self.at:
             raise ConnectionError("the machine is gone")
+
+
+class Stop(Callback):
+    def __init__(self, at):
+        self.at = at
+
+    def after_step(self):
+        if self.learn.step == self.at:
+            raise CancelFitException

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import chdir
+from dataclasses import make_dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -73,6 +74,25 @@ def test_a_stored_run_loads_and_its_original_command_resumes_it(expected):
 
 def test_a_stored_run_resumes_from_its_config(expected):
     assert_goes_on([expected["recipe"], "train", "--config", "run/config.yaml"], expected)
+
+
+def as_a_later_release(recipe, monkeypatch):
+    """Change the recipe's defaults and its presets, in settings that its command does and does not name."""
+    kind = find_recipe(recipe)
+    defaults = {"seed": 7, "momentum": 0.5, "decay_power": 3.0, "keep_every": 1, "max_val_batches": 0}
+    fields = [(name, kind.config_class.hints()[name], value) for name, value in defaults.items()]
+    later = make_dataclass("Later", fields, bases=(kind.config_class,), frozen=True, kw_only=True)
+    changes = {"lr": 0.5, "batch_size": 6, "schedule": "onecycle", "epochs": 3, "clip_norm": 0.01, "ema_decay": 0.1}
+    tiny = {name: value for name, value in kind.presets["tiny"].items() if name != "steps"}
+    monkeypatch.setattr(kind, "config_class", later)
+    monkeypatch.setattr(kind, "presets", {**kind.presets, "tiny": tiny | changes})
+
+
+def test_a_stored_run_outlives_its_preset_and_its_defaults(expected, monkeypatch):
+    as_a_later_release(expected["recipe"], monkeypatch)
+    assert_goes_on([*expected["command"], "--preset", "tiny"], expected)
+    assert Path("run/log.txt").read_text().count("keeps the earlier rules") == 1
+    assert cli(expected["recipe"], "train", "--out", "run", "--json").json()["status"] == "already finished"
 
 
 def test_every_recipe_has_one():

@@ -15,7 +15,7 @@ from ..core.config import Amount, Count, Free, Positive, Settings, Share
 from ..core.errors import UserError
 from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #6f6efc89
+# %% ../../nbs/engine/00_config.ipynb #c03e0bb2
 @dataclass(frozen=True, kw_only=True)
 class _What(Settings):
     """The data, the parts, the length and the batches."""
@@ -26,7 +26,7 @@ class _What(Settings):
         ("warmup_steps", "warmup_ratio"),
     )
 
-    preset: Free[str] = "tiny"  # the named settings to start from
+    preset: Free[str] = "tiny"  # the named settings to start from; with init_from, by default that model's
     data: Free[tuple[Path, ...]] = ()  # folders or globs
     val_data: Free[tuple[Path, ...]] = ()  # validation data; by default a split of the data
     out: Free[Path | None] = None  # the run folder; a run that is already there resumes
@@ -35,7 +35,7 @@ class _What(Settings):
     freeze: tuple[str, ...] = ()  # do not train the parameters or layers with these names; * matches anything
     fork_from: Free[Path | None] = None  # go on from this checkpoint as a new run, with its settings unless changed
     fork_reset: Free[tuple[Literal["optimizer", "schedule", "data"], ...]] = ()  # what a fork starts afresh
-    trust_code: Free[bool] = False  # let a fork import the parts that its parent's settings name
+    trust_code: Free[bool] = False  # import the parts that a stored run's settings name, to resume or fork it
     data_offset: int = 0  # read the data's order this many steps ahead; a fork sets it
     seed: Count = 0  # decides initial weights, sample order and noise
     reader_version: Literal[1, 2] = 2  # the rules for reading and splitting data; a run keeps those it began with
@@ -64,7 +64,7 @@ class _What(Settings):
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead
     pin_memory: Free[bool] = True  # page-lock batches, so that copies to a CUDA device overlap its work
 
-# %% ../../nbs/engine/00_config.ipynb #83d60cd6
+# %% ../../nbs/engine/00_config.ipynb #65bf39f8
 @dataclass(frozen=True, kw_only=True)
 class _How(_What):
     """The optimiser and the schedule."""
@@ -101,12 +101,12 @@ class _How(_What):
     restart_growth: Positive = 2  # restarts: how many times longer each cycle is than the last
     peak_at: Share = 0.3  # onecycle: the share of the schedule spent rising
     onecycle_shape: Literal["cosine", "linear"] = "cosine"  # onecycle: the shape of the rise and the fall
-    cycle_start: Count | None = None  # begin a fresh cosine cycle at this step, to extend a finished run
+    cycle_start: Count | None = None  # begin a fresh cosine cycle here; by default where a decay has run down
     cycle_steps: Positive | None = None  # that cycle's length; by default the rest of the run
     cycle_lr: Amount | None = None  # that cycle's peak; by default the run's
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
 
-# %% ../../nbs/engine/00_config.ipynb #ee0ea8a1
+# %% ../../nbs/engine/00_config.ipynb #2a3529a5
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_How):
     """Settings shared by all recipes."""
@@ -135,7 +135,7 @@ class TrainConfig(_How):
     save_every: Free[Count] = 1000  # steps between checkpoints; 0 leaves only the final one
     keep_last: Free[Positive] = 2  # newest checkpoints to keep; at least 2
     keep_every: Free[Count] = 0  # also keep a checkpoint at each multiple of this step; 0 disables
-    keep_best: Free[tuple[str, ...]] = ("val/loss",)  # keep the lowest of each score, or with NAME:max the highest
+    keep_best: Free[tuple[str, ...]] = ("val/loss",)  # keep the best by each score; your own needs NAME:max or :min
     background_saves: Free[bool] = True  # train on while saving, if memory allows a copy; fsdp ignores False
     save_patience: Free[Amount] = 60.0  # stop when saving has kept failing for this many minutes
     tensorboard: Free[bool] = False  # log to RUN/tensorboard

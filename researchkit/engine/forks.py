@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parent_of', 'fork_config', 'Shifted', 'forked_state']
 
-# %% ../../nbs/engine/12c_forks.ipynb #2be3c755
+# %% ../../nbs/engine/12c_forks.ipynb #fa2ec5b5
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,7 +16,6 @@ from typing import Any
 from ..core.errors import UserError
 from .checkpoints import Checkpoint, State, list_checkpoints, resumed_record
 from .config import TrainConfig
-from .naming import look_in
 from .plans import BatchSampler, Plan
 from .recipe import RecipeClass
 from .swapping import nameable
@@ -49,7 +48,14 @@ def parent_of(config: TrainConfig, recipe: str) -> dict[str, Any] | None:
         run = json.loads((found.path.parent.parent / "run.json").read_bytes())["id"]
     return {"path": str(found.path), "run": run, **{key: found.record[key] for key in ("step", "sha256", "config")}}
 
-# %% ../../nbs/engine/12c_forks.ipynb #c82f59c7
+# %% ../../nbs/engine/12c_forks.ipynb #fb642d20
+def _inherited_cycles(parent: TrainConfig, fork: TrainConfig) -> tuple[tuple[int, int, float], ...]:
+    if fork.schedule != parent.schedule:
+        return ()
+    scale = fork.peak_lr / parent.peak_lr if parent.peak_lr else 1.0
+    return tuple((start, length, peak * scale) for start, length, peak in fork.cycles)
+
+# %% ../../nbs/engine/12c_forks.ipynb #04b0f163
 _NOT_INHERITED = ("out", "fork_from", "fork_reset", "trust_code", "time_limit", "wandb_name", "reader_version")
 
 
@@ -75,8 +81,8 @@ def fork_config(
                 f"{parent['path']} was trained with code of its own, the {kind} {name}; "
                 f"add --trust-code to import it, or give --{kind} yourself"
             )
-    if config.trust_code:
-        look_in(run / "code" for run in (config.out, Path(parent["path"]).parent.parent) if run)
+    if config.cycles and not asked.cycles:
+        config = replace(config, cycles=_inherited_cycles(recipe.config_class().updated(before), config))
     return replace(config, fork_from=Path(parent["path"]), data_offset=offset, schedule_start=start)
 
 # %% ../../nbs/engine/12c_forks.ipynb #b994fc55

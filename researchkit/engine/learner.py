@@ -35,13 +35,15 @@ def _instead(name: str, advice: str) -> Callable[..., None]:
 
     return refuse
 
-# %% ../../nbs/engine/17_learner.ipynb #180e819a
+# %% ../../nbs/engine/17_learner.ipynb #5a587f9e
 class _Experiments(Runner):
     path: Path
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
         """Fastai's `fit`, for `n_epoch` passes over the data, in memory only."""
+        self._refuse_changed_parts()
         self._stray()
+        self._fitted = True
         with self.streaming(self.step + n_epoch * len(self.dls.train)):
             for number, group in enumerate(self.optimizer.param_groups):  # fastai changes momentum and decay too
                 self.cleanup.callback(self._reset_group, number, dict(group))
@@ -74,7 +76,9 @@ class _Experiments(Runner):
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Fastai's learning-rate finder. Weights, optimiser, average and step are put back afterwards."""
-        state, step, strayed, path = copy_state(self.state()), self.step, self._strayed, self.path
+        state = copy_state(self.state())
+        step, path = self.step, self.path
+        strayed, fitted = self._strayed, self._fitted
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 self.path = Path(scratch)
@@ -83,7 +87,8 @@ class _Experiments(Runner):
         finally:
             self.__dict__.pop("save", None)
             self._restore(state, step, "memory")
-            self._strayed, self.path = strayed, path
+            self._strayed, self._fitted = strayed, fitted
+            self.path = path
 
     def replay(self, step: int) -> list[dict[str, str]]:
         """The samples of `step` whose loss or gradient is not finite under the present weights, and where."""
@@ -96,19 +101,9 @@ class _Experiments(Runner):
             for buffer, kept in zip(self.wrapper.buffers(), buffers, strict=True):
                 buffer.copy_(kept)
 
-# %% ../../nbs/engine/17_learner.ipynb #c2b93ad0
+# %% ../../nbs/engine/17_learner.ipynb #8c418758
 class RunLearner(_Experiments):
     """A fastai `Learner` for one run of a recipe. It starts from the run's newest checkpoint."""
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        training = self.wrapper.training
-        try:
-            with torch.no_grad(), self.within("around_validation"), self.within("around_forward"):
-                self.wrapper.eval()
-                yield
-        finally:
-            self.wrapper.train(training)
 
     def outcome(self) -> dict[str, Any]:
         """How the last `run` ended, as JSON values."""

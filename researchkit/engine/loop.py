@@ -59,11 +59,30 @@ _REPLACED = {
     "WandbCallback": "set wandb=True instead",
 }
 
-# %% ../../nbs/engine/16_loop.ipynb #08d2023c
+# %% ../../nbs/engine/16_loop.ipynb #0d94fc36
+_FIXED = {
+    "model": "pass model= to rk.learner",
+    "loss_func": "pass loss= to rk.learner",
+    "metrics": "pass metrics= to rk.learner",
+    "opt": "pass opt= or optimizer= to rk.learner",
+    "opt_func": "pass opt= or optimizer= to rk.learner",
+    "dls": "pass data=, dataset= or sampler= to rk.learner",
+    "cbs": "use learn.add_cb and learn.remove_cb, or pass cbs= to rk.learner",
+    "splitter": "the recipe's treat method makes the parameter groups; pass opt= or freeze= to rk.learner",
+    "wd_bn_bias": "the recipe's treat method says what decays; pass opt= to rk.learner",
+    "train_bn": "pass freeze= to rk.learner",
+}
+
+# %% ../../nbs/engine/16_loop.ipynb #3c9a029d
 class _Events(Learner):
     world: World
     running: bool
     stopping: bool
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and vars(self).get("_built") and value is not getattr(self, name):
+            raise UserError(f"assigning learn.{name} would have no effect; {_FIXED[name]}")
+        super().__setattr__(name, value)
 
     def add_cb(self, cb: Any) -> Self:
         """Add a callback. It becomes an attribute, unless its name is one that the learner needs."""
@@ -190,7 +209,7 @@ class _Steps(_Events):
             self.scaler.step(self.optimizer) if self.skip is None else step_unless(self.optimizer, self.skip)
         self.step = self.batch.step + 1
 
-# %% ../../nbs/engine/16_loop.ipynb #18f4c469
+# %% ../../nbs/engine/16_loop.ipynb #11e7a595
 class _Stream(_Steps):
     def __init__(
         self,
@@ -214,6 +233,7 @@ class _Stream(_Steps):
         self.cleanup = ExitStack()  # closed when a fit ends, also by an exception, unlike `after_fit`
         super().__init__(dls, wrapper.model, noop, lr=config.peak_lr, cbs=[TrainEvalCallback()], default_cbs=False)
         self.opt, self.logger = _ScaledRates(opt=optimizer), noop
+        self._built = True
 
     def create_opt(self) -> None:
         """Forget the optimiser's moments."""

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['refuse_inside_data', 'settle_config', 'open_recipe']
 
-# %% ../../nbs/engine/12a_opening.ipynb #7a305060
+# %% ../../nbs/engine/12a_opening.ipynb #1b19bf05
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.config import read_yaml, renamed, resolve_config
+from ..core.config import read_yaml, resolve_config
 from ..core.errors import UserError
 from .checkpoints import resumed_record
 from .config import TrainConfig
 from .forks import fork_config, parent_of
-from .models import open_model
+from .models import StoredModel, open_model
 from .naming import look_in
 from .recipe import Parts, Recipe, RecipeClass, find_recipe
+from .scores import run_of
 from .swapping import blaming, nameable, with_named
 from .world import join_world
 
@@ -31,56 +33,115 @@ def refuse_inside_data(path: Path, data: Iterable[Path]) -> None:
             if folder == source.resolve() or (not source.exists() and folder.match(str(source.resolve()))):
                 raise UserError(f"{path} lies inside the data {source}; write somewhere else")
 
-# %% ../../nbs/engine/12a_opening.ipynb #36b71285
-def _starting_description(recipe: RecipeClass, config: TrainConfig, start: Path) -> dict[str, Any]:
-    if (record := resumed_record(config.out)) and record["recipe"] == recipe.name:
-        return renamed(record["model"], recipe.config_class.former_names)
-    stored = open_model(start)
-    if stored.recipe != recipe.name:
-        raise UserError(f"{start} holds a {stored.recipe} model, so a {recipe.name} run cannot start from it")
-    return stored.description
+# %% ../../nbs/engine/12a_opening.ipynb #f085145a
+_OF_ONE_COMMAND = ("out", "device", "workers", "time_limit", "profile", "trust_code")
 
-# %% ../../nbs/engine/12a_opening.ipynb #33ab0c2d
+
+def _settings_of_run(kind: RecipeClass, record: Mapping[str, Any], trust_code: bool) -> dict[str, Any]:
+    """What a command that resumes the checkpoint `record` has in place of a preset."""
+    stored = record["config"]
+    left_out = [*_OF_ONE_COMMAND]
+    if not trust_code:
+        left_out += nameable(kind.config_class)
+    if record["step"] == 0:  # nothing has followed the schedule yet
+        left_out.append("schedule_steps")
+    if not os.path.isdir(stored["cache_dir"] or ""):  # it was on another machine
+        left_out.append("cache_dir")
+    from_preset = {
+        name: value for name, value in kind.presets.get(stored["preset"], {}).items() if name in left_out
+    }
+    return from_preset | {name: value for name, value in stored.items() if name not in left_out}
+
+# %% ../../nbs/engine/12a_opening.ipynb #353e0f03
+def _starting_model(kind: RecipeClass, path: Path) -> StoredModel:
+    stored = open_model(path)
+    if stored.recipe != kind.name:
+        raise UserError(f"{path} holds a {stored.recipe} model, so a {kind.name} run cannot start from it")
+    return stored
+
+# %% ../../nbs/engine/12a_opening.ipynb #bd4ed5d6
+def _preset_of(kind: RecipeClass, model: StoredModel, path: Path) -> str:
+    run = resumed_record(run_of(path)) or {"config": {}}
+    for name in (model.preset, model.report.get("settings", {}).get("preset"), run["config"].get("preset")):
+        if name in kind.presets:
+            return str(name)
+    own = kind.settings_of(model.description) | kind.input_settings_of(model.description)
+    values = kind.config_class().updated(own).to_dict()
+
+    def agreement(preset: str) -> int:
+        theirs = kind.config_class().updated(kind.presets[preset]).to_dict()
+        return sum(theirs[name] == values[name] for name in own)
+
+    return max(kind.presets, key=agreement)
+
+# %% ../../nbs/engine/12a_opening.ipynb #81efd32c
 def settle_config(
     kind: RecipeClass, file: str | os.PathLike[str] | None, settings: Mapping[str, Any], parts: Parts
 ) -> tuple[TrainConfig, Parts]:
     """The checked config, and `parts` with those that it names."""
     noted = {name: f"<{part}>" for name, part in parts.names().items() if name in nameable(kind.config_class)}
-    out = resolve_config(kind.config_class, kind.presets, file, settings).out
-    if record := resumed_record(out):
-        settings = {"reader_version": record["config"]["reader_version"], **settings}
-    config = asked = resolve_config(kind.config_class, kind.presets, file, flags := {**settings, **noted})
+    flags = {**settings, **noted}
+    asked = resolve_config(kind.config_class, kind.presets, file, flags)
+    written = read_yaml(Path(file).expanduser()) if file else {}
+    names_preset = bool(flags.get("preset") or written.get("preset"))
 
-    def over(base: Mapping[str, Any], preset: str = asked.preset) -> TrainConfig:
+    def over(base: Mapping[str, Any], preset: str) -> TrainConfig:
         return resolve_config(kind.config_class, {preset: base}, file, {**flags, "preset": preset})
 
-    if parent := parent_of(asked, kind.name):
-        chosen = flags.get("preset") or (file and read_yaml(Path(file).expanduser()).get("preset"))
-        preset = chosen or parent["config"]["preset"]
-        changed = kind.presets[preset] if preset != parent["config"]["preset"] else {}
-        config = fork_config(kind, asked, parent, lambda base: over(_layered(kind, base, changed), preset))
-    elif asked.fork_reset:
+    def over_stored(stored: Mapping[str, Any]) -> TrainConfig:
+        if not names_preset or asked.preset == stored["preset"]:
+            return over(stored, stored["preset"])
+        return over(kind.config_class().updated(stored).updated(kind.presets[asked.preset]).to_dict(), asked.preset)
+
+    record = resumed_record(asked.out)
+    parent = parent_of(asked, kind.name)
+    if asked.fork_reset and not parent:
         raise UserError("fork_reset needs --fork-from CHECKPOINT")
-    if any(getattr(config, name) for name in nameable(kind.config_class)):
-        beside = [Path(file).expanduser().parent] if file else []
-        look_in([*beside, Path.cwd(), *(folder / "code" for folder in beside if (folder / "run.json").exists())])
-    parts = with_named(parts, config)
-    if not parent:
+    from_model: dict[str, Any] = {}
+    if record:
+        if record["recipe"] != kind.name:
+            raise UserError(f"{asked.out} holds a {record['recipe']} run; choose another --out")
+        config = over_stored(_settings_of_run(kind, record, asked.trust_code))
+        if parent:
+            config = replace(config, fork_from=Path(parent["path"]))
+    elif parent:
+        config = fork_config(kind, asked, parent, over_stored)
+    elif asked.init_from:
+        model = _starting_model(kind, asked.init_from)
+        from_model = kind.settings_of(model.description)
+        preset = asked.preset
+        if not names_preset:
+            preset = _preset_of(kind, model, asked.init_from)
+            from_model |= kind.input_settings_of(model.description)
+        config = over(kind.presets[preset], preset)
+    else:
+        config = asked
+    parts = _with_named_parts(parts, config, file, parent)
+    if not record and not parent:
         with blaming(kind, parts, "dataset"):
             suited = kind.settings_for_data(config, parts)
-        if config.init_from:
-            suited |= kind.settings_of(_starting_description(kind, config, config.init_from))
-        config = over({**kind.presets[config.preset], **suited}) if suited else config
+        config = over({**kind.presets[config.preset], **suited, **from_model}, config.preset)
     config.check()
-    for written in filter(None, (config.out, config.cache_dir)):
-        refuse_inside_data(written, config.data + config.val_data)
+    for folder in filter(None, (config.out, config.cache_dir)):
+        refuse_inside_data(folder, config.data + config.val_data)
     return config, parts
 
+# %% ../../nbs/engine/12a_opening.ipynb #2a68f9b8
+def _with_named_parts(
+    parts: Parts, config: TrainConfig, file: str | os.PathLike[str] | None, parent: Mapping[str, Any] | None
+) -> Parts:
+    """`parts`, and those that `config` names, from beside the file, the working folder or a trusted run's code."""
+    if any(getattr(config, name) for name in nameable(type(config))):
+        beside = [Path(file).expanduser().parent] if file else []
+        runs = [folder for folder in beside if (folder / "run.json").exists()]
+        if config.trust_code and config.out:
+            runs.append(config.out)
+        if config.trust_code and parent:
+            runs.append(Path(parent["path"]).parent.parent)
+        look_in([*beside, Path.cwd(), *(run / "code" for run in runs)])
+    return with_named(parts, config)
 
-def _layered(kind: RecipeClass, base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    return kind.config_class().updated(base).updated(changes).to_dict()
-
-# %% ../../nbs/engine/12a_opening.ipynb #1fb88372
+# %% ../../nbs/engine/12a_opening.ipynb #fc86271b
 def open_recipe(
     recipe: str | RecipeClass, file: str | os.PathLike[str] | None, settings: dict[str, Any], parts: Parts
 ) -> Recipe[Any]:
@@ -89,4 +150,6 @@ def open_recipe(
     config, parts = settle_config(kind, file, settings, parts)
     world = join_world(config.device, config.collective_timeout)
     with blaming(kind, parts, "dataset"):
-        return kind(config, world, parts)
+        opened = kind(config, world, parts)
+    opened.flags = frozenset(settings)
+    return opened

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/engine/16a_runner.ipynb #af588b23
+# %% ../../nbs/engine/16a_runner.ipynb #63468caf
 import itertools
+import numbers
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,9 +19,11 @@ from fastai.callback.core import Callback, CancelEpochException, CancelFitExcept
 from fastai.data.core import DataLoaders
 
 from ..core.errors import UserError
+from ..core.files import partial_name, remove_folder
 from ..core.randomness import keyed_seed
 from .callbacks.standard import standard_callbacks
 from .checkpoints import Checkpoint, State, save_checkpoint
+from .directions import check_keep_best, requested_scores
 from .forks import Shifted, forked_state, parent_of
 from .loader import StepLoader
 from .logs import log
@@ -28,7 +32,7 @@ from .models import model_in, stored_step
 from .plans import units_of
 from .recipe import Recipe
 from .run_folder import RunFolder, refuse_other_run
-from .schedules import settle_schedule
+from .schedules import decays_to_nothing, settle_schedule, with_new_cycle
 from .starting import assemble
 from .state import collect_state, copy_state, restore_state
 from .swapping import blaming, metrics_of, sampler_of, try_parts
@@ -61,7 +65,7 @@ def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
             raise UserError(f"it made a {type(optimizer).__name__}")
     return optimizer
 
-# %% ../../nbs/engine/16a_runner.ipynb #856bf77a
+# %% ../../nbs/engine/16a_runner.ipynb #68065e5c
 _ENDLESS = 10**15
 
 
@@ -71,6 +75,7 @@ class _Stored(StepLoop):
     identity: dict[str, dict[str, Any]]
     parent: dict[str, Any] | None
     lineage: list[dict[str, Any]]
+    steps_per_epoch: int
     total_steps: int | None
     end: int
 
@@ -105,18 +110,27 @@ class _Stored(StepLoop):
         restore_state(state, self.wrapper, self.optimizer, self.cbs, source)
         self.step = step
 
+    def _planned_end(self, stored: Mapping[str, Any]) -> int:
+        length = {name: stored[name] for name in ("steps", "epochs", "samples", "endless")}
+        steps = self.config.updated(length).total_steps(self.steps_per_epoch)
+        return _ENDLESS if steps is None else steps
+
     def _find_checkpoint(self) -> Checkpoint | None:
         """The checkpoint to go on from; also settles the config against it."""
         self._seen_steps = self.folder.saved_steps() if self.folder else []
         found = self.folder.find_checkpoint() if self.folder else None
         stored, step = (found.record["config"], found.step) if found else (None, 0)
         self.config = settle_schedule(self.recipe.config, self.total_steps, stored, step)
+        earlier = found.record if found else self.parent
+        extended = earlier is not None and self.end > self._planned_end(earlier["config"])
+        if extended or (not found and decays_to_nothing(self.config)):
+            self.config = with_new_cycle(self.config, self.total_steps, earlier["step"] if earlier else 0)
         if found:
             refuse_other_run(found, self.config, self.about())
             self.lineage = found.record.get("lineage", [])
         return found
 
-# %% ../../nbs/engine/16a_runner.ipynb #bd4acd5d
+# %% ../../nbs/engine/16a_runner.ipynb #0b2d555f
 class _OpenRun(_Stored):
     def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
         self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
@@ -124,7 +138,8 @@ class _OpenRun(_Stored):
             recipe.prepare()
             self.identity = recipe.identity()
         dls = _loaders(recipe)
-        self.total_steps = self.config.total_steps(len(dls.train))
+        self.steps_per_epoch = len(dls.train)
+        self.total_steps = self.config.total_steps(self.steps_per_epoch)
         self.end = _ENDLESS if self.total_steps is None else self.total_steps
         if any(other != self.identity for other in self.world.gather(self.identity)):
             raise UserError("the processes see different data; give every machine the same files")
@@ -144,11 +159,31 @@ class _OpenRun(_Stored):
             self.add_cb(callback)
         self("after_create")
         self._strayed = False  # whether the state in memory has left the run
+        self._fitted = False  # whether it holds what `fit` learned
         self._beginning: State | None = None
+        self._parameters = list(wrapper.parameters())
         if checkpoint:
             self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
         elif self.parent:
             self.notes = self._fork(Checkpoint(Path(self.parent["path"]))) + self.notes
+        self._check_keep_best(checkpoint.record if checkpoint else self.parent)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        training = self.wrapper.training
+        try:
+            with torch.no_grad(), self.within("around_validation"), self.within("around_forward"):
+                self.wrapper.eval()
+                yield
+        finally:
+            self.wrapper.train(training)
+
+    def _check_keep_best(self, earlier: Mapping[str, Any] | None) -> None:
+        if not (entries := requested_scores(self.recipe, earlier["config"]["keep_best"] if earlier else [])):
+            return
+        with self._evaluating(), torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+            batch = self._agree_on(self.dls.valid.one_batch()) if len(self.dls.valid) else None
+            self.checkpointing.expected = check_keep_best(entries, self.recipe, self.wrapper, batch, self.end)
 
     def _stray(self) -> None:
         """Note that the state in memory is about to leave the last checkpoint, or the run's beginning."""
@@ -157,11 +192,64 @@ class _OpenRun(_Stored):
             self._beginning = copy_state(self.state())
         self._strayed = True
 
-# %% ../../nbs/engine/16a_runner.ipynb #4547090d
+# %% ../../nbs/engine/16a_runner.ipynb #6a25466d
 class Runner(_OpenRun):
     """The loop, bound to one run of a recipe."""
 
+    def _refuse_changed_parts(self) -> None:
+        if self.metrics:
+            raise UserError("adding to learn.metrics has no effect; pass metrics= to rk.learner")
+        known = set(self._parameters)
+        if not self.wrapper.split and any(parameter not in known for parameter in self.wrapper.parameters()):
+            raise UserError("learn.model has new layers, which would not be trained; pass model= to rk.learner")
+
+    def _adopt_rate(self, folder: RunFolder) -> None:
+        if self.wd not in (None, self.config.weight_decay):
+            raise UserError("learn.wd holds only for fit; for a run, pass weight_decay= to rk.learner")
+        if not isinstance(self.lr, numbers.Real):
+            raise UserError(f"a run's rate cannot be {self.lr}; pass one number as lr= to rk.learner")
+        if self.lr == self.config.peak_lr:
+            return
+        if self.parent or folder.saved_steps():
+            raise UserError(
+                f"this run goes on at its rate of {self.config.peak_lr:g}, and learn.lr cannot change that; "
+                "pass lr= and fork_from= to rk.learner, with another out="
+            )
+        self.recipe.config = self.recipe.config.updated({"lr": float(self.lr)})
+        self._find_checkpoint()
+
+    def _introduce(self) -> None:
+        shards = self.wrapper.all_shards()
+        size = sum(
+            shards[name].total_rows * parameter.shape[1:].numel() if name in shards else parameter.numel()
+            for name, parameter in self.wrapper.named_parameters()
+            if parameter.requires_grad
+        )
+        data = f"{len(self.dls.train_ds):,} training and {len(self.dls.valid_ds):,} validation samples"
+        where = f"{self.world.size} × {self.world.device.type}"
+        log.info(f"{self.recipe.name}: preset {self.config.preset}, {size:,} parameters, {data}, on {where}")
+
+    def _save_fitted(self, folder: RunFolder) -> None:
+        scratch = self.world.on_main(lambda: partial_name(folder.path / "fitted"))
+        weights = {name: value for name, value in self.state().items() if name.startswith("weights/")}
+        checkpoint = save_checkpoint(scratch, self.step, weights, self.about(), self.world)
+
+        def write() -> Path:
+            first = folder.path / "fitted"
+            places = itertools.chain([first], (first / str(number) for number in itertools.count(2)))
+            place = next(place for place in places if not place.exists())
+            model_in(Checkpoint(checkpoint)).write(place)
+            remove_folder(scratch)
+            return place
+
+        log.info(
+            "the weights that fit learned are saved in %s; the run goes on without them", self.world.on_main(write)
+        )
+        self._fitted = False
+
     def _catch_up(self, folder: RunFolder) -> None:
+        if self._fitted:
+            self._save_fitted(folder)
         if self._strayed or folder.saved_steps() != self._seen_steps:
             if checkpoint := self._find_checkpoint():
                 self._restore(checkpoint.read(), checkpoint.step, checkpoint.path)
@@ -182,7 +270,10 @@ class Runner(_OpenRun):
         self.started = time.monotonic() if started is None else started
         if not (folder := self.folder):
             raise UserError("a run needs a folder; give --out RUN (in Python, out=...)")
+        self._refuse_changed_parts()
+        self._adopt_rate(folder)
         with folder.owned(), self.within("around_run"):
+            self._introduce()
             self._catch_up(folder)
             saved = self.step in folder.saved_steps()
             self.already_finished = saved and self.step >= self.end
@@ -196,6 +287,13 @@ class Runner(_OpenRun):
                     save_checkpoint(folder.checkpoints, self.step, self.state(), self.about(), self.world)
                 for note in self.notes:
                     log.info("%s", note)
+                if self.step:
+                    log.info("resuming from step %d", self.step)
+                if self.config.reader_version == 1:
+                    log.info(
+                        "this run keeps the earlier rules for reading and splitting data; "
+                        "--fork-from gives a new run with the corrected ones"
+                    )
                 self._train_to_end()
             self._beginning = None
             self.world.on_main(lambda: self._write_model(folder))

@@ -264,6 +264,7 @@ def test_extensions_keep_the_schedule_and_the_stored_config_repeats_them(tmp_pat
     def cycle(peak, length):
         return [0.001 + (peak - 0.001) * (1 + math.cos(math.pi * k / length)) / 2 for k in range(length)]
 
+    # A floor of a twentieth of the peak still learns, and so is held.
     expected = cycle(0.02, 12) + [0.001] * 6 + cycle(0.01, 6) + cycle(0.02, 6)
     assert list(column(run, "lr").values()) == pytest.approx(expected)
     rk.learner(SineFit, config=run / "config.yaml", out=tmp_path / "again").run()

@@ -23,7 +23,7 @@ def describe_speed(record: dict[str, Any]) -> str:
     speed += f", {record['mfu']:.1%} utilisation" if "mfu" in record else ""
     return f"loss {record['loss']:.4g}, lr {record['lr']:.3g}, {speed}"
 
-# %% ../../../nbs/engine/callbacks/11_progress.ipynb #f7dc0ad9
+# %% ../../../nbs/engine/callbacks/11_progress.ipynb #97e6ad85
 class Progress(EngineCallback):
     """Show how far the main process has got."""
 
@@ -34,18 +34,6 @@ class Progress(EngineCallback):
         first, total = (
             (learn.step, learn.total_steps) if learn.running else (0, learn.n_epoch * len(learn.dls.train))
         )
-        if learn.running:
-            shards = learn.wrapper.all_shards()
-            size = sum(
-                shards[name].total_rows * parameter.shape[1:].numel() if name in shards else parameter.numel()
-                for name, parameter in learn.wrapper.named_parameters()
-                if parameter.requires_grad
-            )
-            data = f"{len(learn.dls.train_ds):,} training and {len(learn.dls.valid_ds):,} validation samples"
-            where = f"{learn.world.size} × {learn.world.device.type}"
-            log.info("%s: %s parameters, %s, on %s", learn.recipe.name, f"{size:,}", data, where)
-            if learn.step:
-                log.info("resuming from step %d", learn.step)
         layout = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"  # fits 80 columns
         self.bar = tqdm(
             total=total, initial=first, bar_format=layout, disable=not is_watched(), leave=learn.running

@@ -11,7 +11,7 @@ from ..logs import log
 from ..optimizers import set_rate
 from ..schedules import learning_rate
 
-# %% ../../../nbs/engine/callbacks/05_rate.ipynb #dcb66ff6
+# %% ../../../nbs/engine/callbacks/05_rate.ipynb #e2c8cbe3
 class Rate(RunCallback):
     """Apply the configured schedule."""
 
@@ -25,15 +25,12 @@ class Rate(RunCallback):
         self.last_rate = 0.0
 
     def before_fit(self) -> None:
-        config, self.last_rate = self.learn.config, 0.0
-        over = max([config.schedule_steps or 0, *(start + length for start, length, _ in config.cycles)])
-        if 0 < over < self.learn.end and (rate := learning_rate(config, over)) < config.peak_lr / 20:
-            start = max(over, self.learn.step)
-            log.warning(
-                "the schedule ends at step %d with rate %g; --cycle-start %d begins a new one", over, rate, start
-            )
+        self.last_rate = 0.0
 
     def before_batch(self) -> None:
+        for start, length, peak in self.learn.config.cycles:
+            if start == self.learn.step:
+                log.info("step %d: a new cosine cycle of %d steps begins, at rate %g", start, length, peak)
         self._notice_changes()
         set_rate(self.learn.optimizer, self.factor * learning_rate(self.learn.config, self.learn.step))
 
