@@ -18,5 +18,7 @@ website:
       - {section: Layers, contents: "layers/*.ipynb"}
       - {section: Pictures, contents: "show/*.ipynb"}
       - {section: Engine, contents: "engine/*.ipynb"}
+      - {section: Runs, contents: "engine/runs/*.ipynb"}
       - {section: Callbacks, contents: "engine/callbacks/*.ipynb"}
+      - {section: Verbs, contents: "engine/verbs/*.ipynb"}
       - {section: Command line, contents: "cli/*.ipynb"}

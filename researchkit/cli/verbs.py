@@ -6,8 +6,7 @@
 __all__ = ['Facts', 'General', 'File', 'Model', 'Output', 'Hardware', 'train', 'Replay', 'replay', 'Details', 'inspect',
            'prepare', 'evaluate', 'predict', 'Upload', 'export', 'Original', 'import_original', 'Demo', 'demo']
 
-# %% ../../nbs/cli/01_verbs.ipynb #eba60a73
-import hashlib
+# %% ../../nbs/cli/01_verbs.ipynb #03c5f985
 import os
 import time
 from collections.abc import Sequence
@@ -19,18 +18,16 @@ import tyro
 
 from .agent import agent_settings, as_trial
 from .flags import parse_flags, peek
-from ..core.caches import cache_root
 from ..core.config import resolve_config
 from ..core.errors import UserError
-from ..engine.details import details
-from ..engine.evaluation import evaluate_model
 from ..engine.hub import check_repository, upload
 from ..engine.models import load
-from ..engine.opening import open_recipe, refuse_inside_data
+from ..engine.opening import open_recipe
 from ..engine.recipe import Parts, RecipeClass, find_recipe
 from ..engine.sharing import export_model, write_imported
+from ..engine.verbs.evaluate import evaluate_model
+from ..engine.verbs.inspect import inspect_recipe
 from ..engine.world import autocast, pick_device
-from ..media.images import IMAGE_SUFFIXES, write_image
 from ..show.report import write_report
 
 # %% ../../nbs/cli/01_verbs.ipynb #0db37792
@@ -142,32 +139,13 @@ class Details:
     details: tyro.conf.FlagCreatePairsOff[bool] = False  # also describe raw samples, the first batch and parameters
     detail_samples: int = 3  # raw samples of each split
 
-# %% ../../nbs/cli/01_verbs.ipynb #9350cbb8
+# %% ../../nbs/cli/01_verbs.ipynb #75cf46be
 def inspect(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Read all the data; report counts, shapes and skipped files; draw a picture to --out."""
     file, settings = _settings(recipe, "inspect", str(inspect.__doc__), arguments, Details())
     asked = Details(**{name: settings.pop(name) for name in vars(Details()) if name in settings})
     opened = open_recipe(recipe, file, settings | {"out": None}, Parts())
-    data = opened.config.data + opened.config.val_data
-    cache = cache_root(opened.config.cache_dir)
-    out = settings.get("out") or cache / "inspect" / f"{hashlib.sha256(repr(data).encode()).hexdigest()[:12]}.png"
-    out = out if out.suffix.lower() in IMAGE_SUFFIXES else out / "inspect.png"
-    refuse_inside_data(out, data)
-    found = opened.inspect()
-    if found.picture is not None:
-        write_image(out, found.picture)
-    skipped, more = [{"path": path, "reason": reason} for path, reason in found.skipped], {}
-    if asked != Details():
-        tables, picture = details(opened, max(asked.detail_samples, 0))
-        write_image(beside := out.with_suffix(".details.png"), picture)
-        more = tables | {"details_picture": str(beside)}
-    return {
-        "samples": found.samples,
-        **found.facts,
-        "picture": None if found.picture is None else str(out),
-        "skipped": skipped,
-        **more,
-    }
+    return inspect_recipe(opened, settings.get("out"), asked.detail_samples if asked != Details() else None)
 
 # %% ../../nbs/cli/01_verbs.ipynb #0ee63cce
 def prepare(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Answer', 'evaluate']
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #67bff95d
+# %% ../../nbs/encoder/20_evaluation.ipynb #036559a7
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,15 @@ from ..core.caches import ArrayCache
 from ..core.errors import Unreadable, UserError
 from ..core.progress import reporting
 from .config import DataSet, EvalOptions
-from .datasets import OpenSet, leaving_out, open_entry, require_labels, with_limit
+from researchkit.encoder.datasets import (
+    OpenSet,
+    candidates_of,
+    leaving_out,
+    require_labels,
+    sets_of,
+    splits_of,
+    with_limit,
+)
 from .embedder import Embedder
 from .inputs import codec_tokens, frame_tokens, image_tokens
 from .listings import Reading, list_data
@@ -27,11 +36,10 @@ from .patches import Indices, Tokens
 from .preparation import score_cache, with_failures
 from .probes import knn_labels, train_probe
 from .stores import Samples
-from ..engine.opening import refuse_inside_data
+from ..engine.verbs.evaluate import Scores, eval_rows, run_eval, split_for_eval
 from ..engine.workshop import Workshop
 from ..engine.world import World
-from ..media.splits import NOTHING_HELD_OUT
-from ..media.tables import write_table
+from ..media.index import SPLITS, join, originals
 
 # %% ../../nbs/encoder/20_evaluation.ipynb #18d7a64e
 class _Features:
@@ -82,7 +90,7 @@ class _Features:
             [fresh[number][0] if number in fresh else self.kept[number] for number in numbers.tolist()]
         )
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #63c6abe2
+# %% ../../nbs/encoder/20_evaluation.ipynb #11f5ad39
 def _embeddings(features: _Features, world: World, skipped: dict[str, str]) -> tuple[Indices, Tensor]:
     """The numbers of the readable samples, and their embeddings."""
     own, size, pooled = (
@@ -90,14 +98,16 @@ def _embeddings(features: _Features, world: World, skipped: dict[str, str]) -> t
         features.options.batch_size,
         dict[int, Any](),
     )
-    with reporting("encoding" if world.is_main else None, len(own)) as report:
-        for start in range(0, len(own), size):
-            pooled |= {
-                number: pair[1].numpy()
-                for number, pair in features.encode(own[start : start + size], skipped).items()
-            }
-            report(min(start + size, len(own)))
-    for theirs, unreadable in world.gather((pooled, skipped)):
+
+    def encode_own() -> tuple[dict[int, Any], dict[str, str]]:
+        with reporting("encoding" if world.is_main else None, len(own)) as report:
+            for start in range(0, len(own), size):
+                for number, (_, embedding) in features.encode(own[start : start + size], skipped).items():
+                    pooled[number] = embedding.numpy()
+                report(min(start + size, len(own)))
+        return pooled, skipped
+
+    for theirs, unreadable in world.together(encode_own):
         pooled.update(theirs)
         skipped.update(unreadable)
     return np.array(sorted(pooled), np.int64), torch.tensor(np.array([pooled[number] for number in sorted(pooled)]))
@@ -131,16 +141,19 @@ class Answer(NamedTuple):
     knn: str
     probe: list[str]  # the best first; empty without a probe
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #86b0e2c5
+# %% ../../nbs/encoder/20_evaluation.ipynb #0848ad34
 def _judge(
     model: Embedder, found: OpenSet, options: EvalOptions, world: World, skipped: dict[str, str]
 ) -> tuple[list[Answer], str]:
-    everything, first = options.split == "all", found.splits["train"].where(0)
+    everything = options.split == "all"
     splits = [
         one for name, one in found.splits.items() if len(one) and (everything or name in ("train", options.split))
     ]
+    first = splits[0].where(0)
     if len(splits) < 2 and not everything:
-        raise UserError(f"the data of {first} has no {options.split} samples; give --val-data, or use --split all")
+        raise UserError(
+            f"the data of {first} has nothing for the judges to learn from; add some, or use --split all"
+        )
     features, labels = (
         _Features(model, splits, options, world),
         torch.tensor(np.concatenate([one.labels[:, 0] for one in splits])),
@@ -193,30 +206,49 @@ def _view_in_words(features: _Features) -> str:
     )
     return f"{chosen} at {inputs.video_size} px ({inputs.video_fit})"
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #94d2f2aa
-def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, Any]:
-    """The scores, as JSON values. All processes call this together."""
-    if not options.data:
-        raise UserError("eval needs labelled data; give --data PATH")
-    for written in filter(None, (options.per_sample, options.cache_dir)):
-        refuse_inside_data(written, options.data + options.val_data)
-    reading = Reading(cache_dir=options.cache_dir, world=world)
-    listings = [list_data(paths, reading) if paths else [] for paths in (options.data, options.val_data)]
-    share = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share
-    sets = list(open_entry(DataSet(name=""), listings[0], listings[1], share))
-    sets = with_limit(leaving_out(sets, lambda one: not one.classes, "its kind has no labels"), options.limit)
-    require_labels(sets)
+# %% ../../nbs/encoder/20_evaluation.ipynb #3188c7ed
+def _judged(model: Embedder, sets: Sequence[OpenSet], options: EvalOptions, world: World) -> Scores:
     skipped = dict[str, str]()
     judged = [_judge(model, found, options, world, skipped) for found in sets]
     answers = [answer for own, _ in judged for answer in own]
-    if options.per_sample and world.is_main:
-        write_table(options.per_sample, Answer._fields, [(*one[:3], "".join(one.probe[:1])) for one in answers])
     scores = {"knn_top1": float(np.mean([one.knn == one.label for one in answers]))}
     for top in (1, 5) if options.probe_epochs != 0 else ():
         scores[f"probe_top{top}"] = float(np.mean([one.label in one.probe[:top] for one in answers]))
     skipped |= {path: reason for found in sets for path, reason in found.ignored}
-    listed = [{"path": path, "reason": reason} for path, reason in sorted(skipped.items())]
-    protocol = " | ".join(words for _, words in judged)
-    if options.split == "val" and any(found.hashed for found in sets) and not model.description.get("hashed", True):
-        protocol += f"; {NOTHING_HELD_OUT}"
-    return {**scores, "split": options.split, "samples": len(answers), "protocol": protocol, "skipped": listed}
+    protocol, table = (
+        " | ".join(words for _, words in judged),
+        [(*one[:3], "".join(one.probe[:1])) for one in answers],
+    )
+    return Scores(scores, protocol, len(answers), sorted(skipped.items()), Answer._fields, table)
+
+# %% ../../nbs/encoder/20_evaluation.ipynb #7b6f8412
+def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, Any]:
+    """The scores, as JSON values. All processes call this together."""
+    if not options.data:
+        raise UserError("eval needs labelled data; give --data PATH")
+    reading = Reading(cache_dir=options.cache_dir, world=world)
+    listings = [list_data(paths, reading) if paths else [] for paths in (options.data, options.val_data)]
+    candidates = list(candidates_of(DataSet(name=""), *listings))
+    index = join([one.sample_index(options.cache_dir) for one in candidates])
+    share = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share
+    splits = split_for_eval(index, model, share)
+    splits.require_training()
+    whole = not model.description.get("hashed", True)
+    chosen = eval_rows(splits, options.split, model, replace(options, limit=None), whole, most=0.5)
+    if options.split == "all":
+        unique = chosen.rows[originals(index, splits.groups, chosen.rows) == chosen.rows]
+        rows = {name: np.intersect1d(some, unique) for name, some in splits.rows.items()}
+    else:
+        bank = splits.pool() if options.split == "val" else splits.rows["train"]
+        rows = {"train": bank[~np.isin(splits.groups[bank], splits.groups[chosen.rows])]}
+        rows |= {name: chosen.rows if name == options.split else bank[:0] for name in ("val", "test")}
+    sets = sets_of(candidates, replace(splits, rows=rows))
+    sets = leaving_out(sets, lambda one: not one.classes, "its kind has no labels")
+    require_labels(sets)
+    asked = SPLITS if options.split == "all" else [options.split]
+    sets = leaving_out(
+        sets, lambda one: not any(len(one.splits[name]) for name in asked), "its kind has none to score"
+    )
+    sets = with_limit(sets, options.limit)
+    chosen = chosen.narrowed(np.concatenate([splits_of(sets).rows[name] for name in asked]))
+    return run_eval(lambda: _judged(model, sets, options, world), chosen, options, world)

@@ -5,83 +5,59 @@
 # %% auto #0
 __all__ = ['inspect_sets']
 
-# %% ../../nbs/encoder/27_inspection.ipynb #73adfc71
-from collections import Counter, defaultdict
+# %% ../../nbs/encoder/27_inspection.ipynb #7631edef
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import Unreadable
-from ..core.progress import tracked
 from .datasets import OpenSet
 from .inputs import Inputs, read_frames
-from .patches import Pixels, central_crop
-from .stores import Samples
+from .patches import central_crop
 from ..engine.recipe import Inspection
+from ..engine.verbs.inspect import Measured, Tally, inspect_splits
 from ..media.images import to_array
-from ..media.reading import read_each
 from ..media.video import Video
-from ..show.grids import labelled_rows
 
-# %% ../../nbs/encoder/27_inspection.ipynb #2a6573af
-class _Look(NamedTuple):
-    thumbnail: Pixels
-    measures: dict[str, float]
-    codec: str = ""
-
-
-def _look_at(samples: Samples, index: int) -> _Look:
-    if not samples.is_video:
+# %% ../../nbs/encoder/27_inspection.ipynb #b29a20f7
+def _measure(found: OpenSet, split: str, index: int) -> Measured:
+    samples = found.splits[split]
+    if samples.is_video:
+        video = samples.video(index)
+        if isinstance(video, Video):
+            video.check()
+        small = read_frames(video, np.array([len(video) // 2]), Inputs(video_size=64, video_fit="crop"))[0]
+        numbers = {"width": video.width, "height": video.height, "frames": len(video)}
+        codec = getattr(video, "codec", "")
+    else:
         image = samples.image(index)
-        return _Look(to_array(central_crop(image, (64, 64)), 3), {"width": image.width, "height": image.height})
-    video = samples.video(index)
-    if isinstance(video, Video):
-        video.check()
-    middle = read_frames(video, np.array([len(video) // 2]), Inputs(video_size=64, video_fit="crop"))[0]
-    measures: dict[str, float] = {"width": video.width, "height": video.height, "frames": len(video)}
-    return _Look(middle, measures, getattr(video, "codec", ""))
+        small = to_array(central_crop(image, (64, 64)), 3)
+        numbers, codec = {"width": image.width, "height": image.height}, ""
+    if not found.classes:
+        label = f"{split} from {index // 8 * 8}"
+    else:
+        number = samples.labels[index, 0]
+        label = found.class_names[number] if found.class_names else f"class {number}"
+    tags, colour = {"classes": label, "codecs": codec}, {"colour": small.mean((0, 1)) / 255}
+    return Measured(numbers, tags, colour, f"{found.name}: {label}", [small])
 
-# %% ../../nbs/encoder/27_inspection.ipynb #ff442001
-def _inspect_set(found: OpenSet, skipped: list[tuple[str, str]], shown: dict[str, list[Pixels]]) -> dict[str, Any]:
-    splits, classes, codecs = Counter[str](), Counter[str](), Counter[str]()
-    measures, colours, rows = defaultdict[str, list[float]](list), np.zeros(3), dict[str, list[Pixels]]()
-    for split, samples in found.splits.items():
-        looks = read_each(partial(_look_at, samples), len(samples))
-        looks = tracked(looks, len(samples), f"reading {found.name}, {split}") if len(samples) else looks
-        for labels, look in zip(samples.labels, looks, strict=True):
-            if isinstance(look, Unreadable):
-                skipped.append((look.path, look.reason))
-                continue
-            label = (
-                f"from {splits.total() // 8 * 8}"
-                if not found.classes
-                else found.class_names[labels[0]]
-                if found.class_names
-                else f"class {labels[0]}"
-            )
-            for counter, key in [(splits, split), (classes, label), (codecs, look.codec)]:
-                counter[key] += 1
-            for name, value in look.measures.items():
-                measures[name].append(value)
-            colours += look.thumbnail.mean((0, 1)) / 255
-            if (label in rows or len(rows) < 10) and len(rows.setdefault(label, [])) < 8:
-                rows[label].append(look.thumbnail)
-    shown |= {f"{found.name}: {label}": row for label, row in rows.items()}
-    facts: dict[str, Any] = {"splits": dict(splits), "batch_size": found.settings.batch_size}
-    facts["classes"] = dict(classes) if found.class_names else found.classes or "none; prepare will make clusters"
-    facts |= {
-        name: {"min": min(all_), "median": float(np.median(all_)), "max": max(all_)}
-        for name, all_ in measures.items()
-    }
-    facts["mean_colour"] = (colours / max(splits.total(), 1)).round(3).tolist()
-    return facts | ({"codecs": dict(codecs)} if found.is_video else {})
-
-# %% ../../nbs/encoder/27_inspection.ipynb #974346dc
+# %% ../../nbs/encoder/27_inspection.ipynb #3381f045
 def inspect_sets(sets: Sequence[OpenSet]) -> Inspection:
     """Facts about each set, under `sets`."""
-    skipped, shown = [pair for found in sets for pair in found.ignored], dict[str, list[Pixels]]()
-    facts = {found.name: _inspect_set(found, skipped, shown) for found in sets}
-    picture = labelled_rows([np.stack(row) for row in shown.values()], list(shown)) if shown else None
-    return Inspection(sum(sum(own["splits"].values()) for own in facts.values()), skipped, {"sets": facts}, picture)
+    whole, splits, facts = Tally(skipped=[pair for found in sets for pair in found.ignored]), Counter[str](), {}
+    for found in sets:
+        sizes = {split: len(samples) for split, samples in found.splits.items() if len(samples)}
+        tally = inspect_splits(sizes, partial(_measure, found))
+        own = tally.facts() | {"batch_size": found.settings.batch_size}
+        own["classes"] = found.classes or "none; prepare will make clusters"
+        if found.class_names:
+            own["classes"] = dict(tally.tags["classes"])
+        own["mean_colour"] = tally.mean("colour").round(3).tolist() if tally.samples else [0.0] * 3
+        if found.is_video:
+            own["codecs"] = dict(tally.tags["codecs"])
+        facts[found.name] = own
+        splits.update(tally.splits)
+        whole.rows |= tally.rows
+        whole.skipped += tally.skipped
+    return Inspection(splits.total(), whole.skipped, {"splits": dict(splits), "sets": facts}, whole.picture())

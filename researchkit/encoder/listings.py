@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listing', 'Reading', 'list_data', 'list_items']
 
-# %% ../../nbs/encoder/11a_listings.ipynb #fc212123
+# %% ../../nbs/encoder/11a_listings.ipynb #dee04eca
 import os
 import re
 from collections.abc import Sequence
@@ -27,9 +27,9 @@ from ..media.contents import stamp_of
 from ..media.file_lists import FileList, PackedStrings
 from ..media.folders import scan_class_folders
 from ..media.images import IMAGE_SUFFIXES
+from ..media.index import SPLITS, TRAIN, split_in, split_named
 from ..media.paths import Folder, composed, entries_of, expand_paths, is_litter, size_of, walk
 from ..media.shards import packed_folder
-from ..media.splits import SPLITS, split_in, split_named
 from ..media.video import VIDEO_SUFFIXES
 
 # %% ../../nbs/encoder/11a_listings.ipynb #56ee3495
@@ -46,7 +46,7 @@ class Listing:
     failures: dict[int, str] = field(default_factory=dict)  # by row
     index_files: PackedStrings | None = None  # of a list, for each row; empty where there is none
 
-# %% ../../nbs/encoder/11a_listings.ipynb #26fccddf
+# %% ../../nbs/encoder/11a_listings.ipynb #c34530bf
 @dataclass(frozen=True)
 class Reading:
     """How to read."""
@@ -55,8 +55,9 @@ class Reading:
     labelled: bool = True  # false if the data's own labels will be ignored
     cache_dir: Path | None = None
     world: World = World()
+    suffixes: tuple[str, ...] = MEDIA_SUFFIXES  # of the files in folders
 
-# %% ../../nbs/encoder/11a_listings.ipynb #472d1c5b
+# %% ../../nbs/encoder/11a_listings.ipynb #fd776a11
 def _split_in(*names: str) -> int:
     return SPLITS.index(split_in(*names) or "train")
 
@@ -66,38 +67,32 @@ def _no_labels(samples: int) -> Indices:
 
 
 def _are_videos(files: FileList) -> NDArray[np.bool_]:
-    return np.array([files.name(row).lower().endswith(VIDEO_SUFFIXES) for row in range(len(files))], bool)
+    suffixes = tuple(suffix.encode() for suffix in VIDEO_SUFFIXES)
+    return np.array([name.lower().endswith(suffixes) for name in files.names.encoded()], bool)
 
-# %% ../../nbs/encoder/11a_listings.ipynb #b0b45fa6
+# %% ../../nbs/encoder/11a_listings.ipynb #6ec1e6a5
 def _unwrapped(tree: Folder) -> Folder:
     return _unwrapped(tree.folders[0]) if len(tree.folders) == 1 and not tree.sizes else tree
 
 
-def _whole_folders(folders: Sequence[Path]) -> Listing:
+def _whole_folders(folders: Sequence[Path], suffixes: Sequence[str]) -> Listing:
     ignored: list[tuple[str, str]] = []
-    trees = [_unwrapped(walk(folder, MEDIA_SUFFIXES, ignored)) for folder in folders]
+    trees = [_unwrapped(walk(folder, suffixes, ignored)) for folder in folders]
     files = FileList.of([(*file, 0) for tree in trees for file in tree.files()])
     return Listing(FileStore(files), _are_videos(files), _no_labels(len(files)), files.labels, None, ignored)
 
-# %% ../../nbs/encoder/11a_listings.ipynb #5d7afed9
+# %% ../../nbs/encoder/11a_listings.ipynb #5119a2aa
 def _folder_listings(paths: Sequence[Path], reading: Reading) -> list[Listing]:
     all_folders = all(path.is_dir() for path in paths)
     try:
-        found = scan_class_folders([str(path) for path in paths], (), 0, MEDIA_SUFFIXES)
+        found = scan_class_folders([str(path) for path in paths], suffixes=reading.suffixes)
     except UserError:
-        if not reading.labelled and all_folders and len((whole := _whole_folders(paths)).splits):
+        if not reading.labelled and all_folders and len((whole := _whole_folders(paths, reading.suffixes)).splits):
             return [whole]
         raise
-    if (
-        not reading.labelled
-        and all_folders
-        and not any(len(files) for name, files in found.splits.items() if name != "train")
-    ):
-        return [_whole_folders(paths)]
-    parts = found.splits.values()
-    files = FileList.of(
-        [(p.name(n), str(p.path(n)), int(p.sizes[n]), int(p.labels[n])) for p in parts for n in range(len(p))]
-    )
+    if not reading.labelled and all_folders and (found.given == TRAIN).all():
+        return [_whole_folders(paths, reading.suffixes)]
+    files = found.files
     is_video = _are_videos(files)
     if all_folders and len(found.classes) == 2 and len(set(is_video ^ (files.labels == 1))) == 1:
         homes = [
@@ -106,9 +101,8 @@ def _folder_listings(paths: Sequence[Path], reading: Reading) -> list[Listing]:
         ]
         if not homes[0].is_relative_to(homes[1]) and not homes[1].is_relative_to(homes[0]):
             return [listing for home in homes for listing in _folder_listings([home], reading)]
-    splits = np.repeat([SPLITS.index(name) for name in found.splits], [len(part) for part in parts])
     labels, names = (files.labels[:, None], found.classes) if reading.labelled else (_no_labels(len(files)), None)
-    return [Listing(FileStore(files), is_video, labels, splits, names, found.ignored)]
+    return [Listing(FileStore(files), is_video, labels, found.given, names, found.ignored)]
 
 # %% ../../nbs/encoder/11a_listings.ipynb #d3f6308d
 def _list_listing(paths: Sequence[Path], reading: Reading) -> Listing:

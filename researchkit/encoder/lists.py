@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ..core.errors import UserError
 from ..core.text import read_text
 from ..media.images import IMAGE_SUFFIXES
+from ..media.index import split_named
 from ..media.lines import lines_of, lone_cell
 from ..media.paths import composed
-from ..media.splits import split_named
 from ..media.tables import column_name, listed_path, read_rows, rows_under
 from ..media.video import VIDEO_SUFFIXES
 

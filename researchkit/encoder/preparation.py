@@ -112,7 +112,7 @@ class ReadySet(OpenSet):
     scores: dict[str, ArrayCache] | None = None  # by split
     caches: tuple[Path, ...] = ()
 
-# %% ../../nbs/encoder/14_preparation.ipynb #9b800dc7
+# %% ../../nbs/encoder/14_preparation.ipynb #1ca9dcc6
 def prepare_set(found: OpenSet, config: EncoderConfig, teacher: Teacher, shop: Workshop) -> ReadySet:
     """Build whatever the set lacks. All processes call this together."""
     splits, classes, scores, features = dict(found.splits), found.classes, {}, {}
@@ -130,4 +130,5 @@ def prepare_set(found: OpenSet, config: EncoderConfig, teacher: Teacher, shop: W
         classes, labels = cluster_labels(features, found.settings.classes, config.nearest_centres, shop)
         splits |= {split: replace(splits[split], labels=own) for split, own in labels.items()}
     caches = tuple(cache.path for cache in [*scores.values(), *features.values()])
-    return ReadySet(found.settings, splits, classes, found.class_names, found.ignored, found.hashed, scores, caches)
+    same = found.class_names, found.ignored
+    return ReadySet(found.settings, splits, found.sample_splits, classes, *same, scores, caches)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['build_task', 'identity_of', 'inherited_settings', 'start_from', 'show_batch', 'settings_for_data', 'Encoder']
 
-# %% ../../nbs/encoder/28_recipe.ipynb #cae20abd
+# %% ../../nbs/encoder/28_recipe.ipynb #86e4f211
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict
@@ -29,7 +29,7 @@ from researchkit.encoder.config import (
     PredictOptions,
 )
 from .convert import import_model
-from .datasets import find_sets, open_sets
+from .datasets import find_candidates, open_sets, splits_of
 from .demo import run_demo, write_example
 from .embedder import Embedder, describe
 from .evaluation import evaluate
@@ -62,6 +62,7 @@ from ..engine.state import load_weights
 from ..engine.workshop import Workshop
 from ..engine.world import World, join_world
 from ..engine.wrapper import Wrapper
+from ..media.index import Skipped, Splits
 from ..show.grids import show_images
 from ..show.panels import View
 from ..show.report import Section
@@ -203,16 +204,18 @@ class _Verbs(Recipe[EncoderConfig]):
     def explorer_views(cls, config: EncoderConfig, model: Any) -> dict[str, View]:
         return clip_views(config, model)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #5d40e4f7
+# %% ../../nbs/encoder/28_recipe.ipynb #cc356c77
 def settings_for_data(config: EncoderConfig, dataset: Any) -> dict[str, Any]:
     """Changes to the preset that suit the data."""
     sizes = [entry.batch_size or 0 for entry in config.datasets]
     suited: dict[str, Any] = {"batch_size": sum(sizes)} if sizes and all(sizes) else {}
-    if config.preset == "tiny" and any(one.is_video for one in find_sets(config, World(), dataset)):
-        return TINY_WITH_VIDEO | suited
+    for entry in find_candidates(config, World(), dataset) if config.preset == "tiny" else ():
+        # A lone clip among images is left out.
+        if any(one.is_video and (len(entry) == 1 or one.listing.is_video.sum() > 1) for one in entry):
+            return TINY_WITH_VIDEO | suited
     return suited
 
-# %% ../../nbs/encoder/28_recipe.ipynb #dfaa0d23
+# %% ../../nbs/encoder/28_recipe.ipynb #8f8c06a4
 class _Data(_Verbs):
     def __init__(self, config: EncoderConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
@@ -243,6 +246,12 @@ class _Data(_Verbs):
             "caches": [str(path) for one in self.sets for path in one.caches],
         }
 
+    def sample_splits(self) -> Splits:
+        return splits_of(self.found)
+
+    def left_out(self) -> Skipped:
+        return [pair for one in self.found for pair in one.ignored]
+
     def feed(self, split: str) -> PatchFeed:
         return copy(self.feeds[split])  # the learner may replace its sampler
 
@@ -255,13 +264,13 @@ class _Data(_Verbs):
     def inspect(self) -> Inspection:
         return inspect_sets(self.found)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #a0ff41ad
+# %% ../../nbs/encoder/28_recipe.ipynb #a24cce5d
 class Encoder(_Data):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
     def describe_model(self) -> dict[str, Any]:
         codec = self.config.codec_ratio > 0 and any(one.is_video for one in self.found)
-        return describe(self.config, codec) | {"hashed": all(one.hashed for one in self.found)}
+        return describe(self.config, codec) | {"hashed": self.sample_splits().hashed}
 
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest_of', 'Store', 'FileStore', 'PackedStore', 'ShardStore', 'RecordStore', 'as_pixels', 'MemoryStore', 'Samples']
 
-# %% ../../nbs/encoder/10_stores.ipynb #0b863242
+# %% ../../nbs/encoder/10_stores.ipynb #788a3a70
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from .patches import Indices, Pixels
 from ..engine.world import World
 from ..media.contents import content_digest
 from ..media.file_lists import FileList, PackedStrings
+from ..media.fingerprints import UNKNOWN, Contents, Extent
 from ..media.images import IMAGE_SUFFIXES, read_image
 from ..media.paths import size_of
 from ..media.recordio import RecordFile
@@ -36,7 +37,7 @@ def digest_of(*arrays: NDArray[Any]) -> str:
     """A short digest of whole numbers."""
     return hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in arrays)).hexdigest()[:32]
 
-# %% ../../nbs/encoder/10_stores.ipynb #fdb0c388
+# %% ../../nbs/encoder/10_stores.ipynb #662cf77d
 class Store(ABC):
     """Numbered images and videos."""
 
@@ -55,6 +56,10 @@ class Store(ABC):
     def read(self, row: int) -> Path | bytes | Pixels:
         """Its file, that file's bytes, or its pixels."""
 
+    @abstractmethod
+    def contents(self, cache_dir: Path | None) -> Contents:
+        """The bytes of each sample, for finding copies."""
+
     def identity(self, rows: Indices) -> dict[str, Any]:
         """JSON values that tell these samples from others."""
         return {**self.files.identity(), "choice": digest_of(rows)}
@@ -63,7 +68,7 @@ class Store(ABC):
         """A digest of all their bytes. All processes call this together."""
         return content_digest(self.files, cache_dir, world.rank, world.size) + digest_of(rows)
 
-# %% ../../nbs/encoder/10_stores.ipynb #9f180e80
+# %% ../../nbs/encoder/10_stores.ipynb #3f9d44be
 @dataclass
 class FileStore(Store):
     """One file for each sample."""
@@ -75,6 +80,9 @@ class FileStore(Store):
 
     def where(self, row: int) -> str:
         return str(self.files.path(row))
+
+    def contents(self, cache_dir: Path | None) -> Contents:
+        return Contents.of_files(self.files, cache_dir)
 
     def read(self, row: int) -> Path:
         return self.files.path(row)
@@ -97,7 +105,7 @@ class PackedStore(Store):
     def labels(self, row: int) -> list[float]:
         """The sample's labels, perhaps none."""
 
-# %% ../../nbs/encoder/10_stores.ipynb #b1210528
+# %% ../../nbs/encoder/10_stores.ipynb #af6f17f6
 class ShardStore(PackedStore):
     """WebDataset tar files."""
 
@@ -117,8 +125,18 @@ class ShardStore(PackedStore):
         fitting = (name for name in self.index.extensions(row) if f".{name}".endswith(tuple(suffixes)))
         return min(fitting, key=lambda name: "." in name, default=None)
 
+    def _medium(self, row: int) -> str | None:
+        return self.member(row, VIDEO_SUFFIXES) or self.member(row, IMAGE_SUFFIXES)
+
+    def _extent(self, row: int) -> Extent:
+        return self.index.extent(row, self._medium(row))
+
+    def contents(self, cache_dir: Path | None) -> Contents:
+        sizes = self.index.member_sizes([VIDEO_SUFFIXES, IMAGE_SUFFIXES])
+        return Contents(sizes, self._extent, [self.files], cache_dir)
+
     def read(self, row: int) -> bytes:
-        if not (member := self.member(row, VIDEO_SUFFIXES) or self.member(row, IMAGE_SUFFIXES)):
+        if not (member := self._medium(row)):
             raise Unreadable(self.where(row), "the sample has no image or video")
         return self.index.read(row, member)
 
@@ -136,7 +154,7 @@ class ShardStore(PackedStore):
             label for label in (found if isinstance(found, list) else [found]) if isinstance(label, int | float)
         ]
 
-# %% ../../nbs/encoder/10_stores.ipynb #03901fa5
+# %% ../../nbs/encoder/10_stores.ipynb #caa13bbf
 class RecordStore(PackedStore):
     """RecordIO files of images."""
 
@@ -162,6 +180,9 @@ class RecordStore(PackedStore):
         file, number = self._locate(row)
         return file[number].image
 
+    def contents(self, cache_dir: Path | None) -> Contents:
+        return Contents(np.full(sum(self.sizes), UNKNOWN), self.read, [self.files], cache_dir)
+
     def labels(self, row: int) -> list[float]:
         file, number = self._locate(row)
         return list(file[number].labels.tolist())
@@ -176,7 +197,7 @@ def as_pixels(medium: Any, name: str) -> Pixels:
         raise UserError(f"{name} is {found}; give a Pillow image, or uint8 [H, W, 3] or [T, H, W, 3]")
     return pixels.repeat(3 // pixels.shape[-1], -1)
 
-# %% ../../nbs/encoder/10_stores.ipynb #b2242400
+# %% ../../nbs/encoder/10_stores.ipynb #3760d5e6
 @dataclass
 class MemoryStore(Store):
     """A user's sequence of (image or clip, labels)."""
@@ -192,6 +213,12 @@ class MemoryStore(Store):
         item = self.items[row]
         return as_pixels(item[0] if isinstance(item, tuple) else item, self.name(row))
 
+    def _pixel_bytes(self, row: int) -> bytes:
+        return self.read(row).tobytes()
+
+    def contents(self, cache_dir: Path | None) -> Contents:
+        return Contents(np.full(len(self.items), UNKNOWN), self._pixel_bytes, derived=True)
+
     def _bytes(self, rows: Indices) -> str:
         digest = hashlib.sha256()
         for row in rows.tolist():
@@ -204,7 +231,7 @@ class MemoryStore(Store):
     def digest(self, rows: Indices, cache_dir: Path | None, world: World) -> str:
         return self._bytes(rows)
 
-# %% ../../nbs/encoder/10_stores.ipynb #db8d5033
+# %% ../../nbs/encoder/10_stores.ipynb #b201bb78
 @dataclass(frozen=True, eq=False)
 class Samples:
     """One split of one data set."""
@@ -215,6 +242,7 @@ class Samples:
     labels: Indices  # [samples, labels]; no columns if unlabelled
     failures: dict[int, str] = field(default_factory=dict)  # reasons, by row of the store
     index_files: PackedStrings | None = None  # of a list, by row of the store
+    start: int = 0  # the store's first row in the sample index
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'Read', 'FileFeed', 'Predictor', 'Supervised', 'ScoreOptions', 'FileRecipe']
 
-# %% ../../nbs/engine/19a_file_recipe.ipynb #35f6fa8c
+# %% ../../nbs/engine/19a_file_recipe.ipynb #ac047d17
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -27,19 +27,21 @@ from .config import TrainConfig
 from .feeds import Feed, Row, Sample
 from .loader import Batch, MicroBatch
 from .measuring import shaped, with_metrics
-from .opening import refuse_inside_data
 from .plans import BatchSampler, OnePass, Shuffled, limited
 from .recipe import Inspection, Parts, Picture, Recipe
+from .runs.trained import limited_splits, split_for_run
+from .verbs.evaluate import Scores, eval_rows, map_samples, run_eval, split_for_eval
+from .verbs.inspect import Measured, inspect_splits
 from .world import World
 from .wrapper import Term, Wrapper
 from ..media.file_lists import FileList
 from ..media.folders import scan_class_folders
-from ..media.images import IMAGE_SUFFIXES
-from ..media.reading import read_each
-from ..media.tables import write_table
+from ..media.images import IMAGE_SUFFIXES, suffixes_for
+from ..media.index import Skipped, Splits
 from ..show.grids import labelled_rows, show_picture
 
-# %% ../../nbs/engine/19a_file_recipe.ipynb #5604435c
+# %% ../../nbs/engine/19a_file_recipe.ipynb #014ac636
+_VAL_SHARE = 0.1
 Pair = tuple[NDArray[Any], NDArray[Any]]  # the input and the target
 Read = Callable[[Path, str, np.random.Generator], Pair]
 
@@ -127,7 +129,7 @@ class Supervised(Wrapper):
         total = (shaped("the loss", self.loss(output, target), weights.shape) * weights).sum()
         return with_metrics({"error": Term(total)}, self.metrics, weights, output, target)
 
-# %% ../../nbs/engine/19a_file_recipe.ipynb #82855195
+# %% ../../nbs/engine/19a_file_recipe.ipynb #b24fc0fd
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(Settings):
     """Score a model by its mean loss."""
@@ -173,42 +175,24 @@ class _Method(Recipe[Any]):
 
     @classmethod
     def evaluate(cls, model: Any, options: ScoreOptions, world: World) -> dict[str, Any]:
-        found, read = (
-            scan_class_folders([*map(str, options.data)], suffixes=cls.suffixes),
-            partial(cls.read, description=model.description),
-        )
-        if options.per_sample:
-            refuse_inside_data(options.per_sample, options.data)
-        feeds = [
-            FileFeed(files, found.classes, read, OnePass(1, 1))
-            for name, files in found.splits.items()
-            if options.split in (name, "all")
-        ]
-        places, rows, skipped = [(feed, index) for feed in feeds for index in range(len(feed))], [], []
+        found = scan_class_folders([*map(str, options.data)], suffixes=cls.suffixes)
+        chosen = eval_rows(split_for_eval(found.index(), model, _VAL_SHARE), options.split, model, options)
+        files, read = found.files.subset(chosen.rows), partial(cls.read, description=model.description)
+        feed = FileFeed(files, found.classes, read, OnePass(1, 1))
 
-        def loss_of(number: int) -> tuple[str, float]:
-            feed, index = places[number * world.size + world.rank]
+        def loss_of(index: int) -> tuple[str, float]:
             given, target = feed.pair(index)
-            return feed.files.name(index), float(
-                cls.loss(model.predict(given[None]), torch.tensor(np.asarray(target)[None]))
-            )
+            loss = cls.loss(model.predict(given[None]), torch.tensor(np.asarray(target)[None]))
+            return files.name(index), float(loss)
 
-        for share in world.together(lambda: list(read_each(loss_of, len(places[world.rank :: world.size]), 0))):
-            rows += [row for row in share if not isinstance(row, Unreadable)]
-            skipped += [{"path": row.path, "reason": row.reason} for row in share if isinstance(row, Unreadable)]
-        if not rows:
-            raise UserError(f"{options.data[0]} has no readable {options.split} files; try --split all")
-        if path := options.per_sample:
-            world.on_main(lambda: write_table(path, ["file", "loss"], sorted(rows)))
-        mean = float(np.mean(sorted(loss for _, loss in rows)))
-        return {
-            "loss": mean,
-            "samples": len(rows),
-            "protocol": f"mean loss of {options.split} files",
-            "skipped": skipped,
-        }
+        def score() -> Scores:
+            rows, skipped = map_samples(loss_of, range(len(files)), world, "scoring")
+            mean, protocol = float(np.mean([loss for _, loss in rows])), f"mean loss of {chosen.split} files"
+            return Scores({"loss": mean}, protocol, len(rows), found.ignored + skipped, ["file", "loss"], rows)
 
-# %% ../../nbs/engine/19a_file_recipe.ipynb #f1bf05c3
+        return run_eval(score, chosen, options, world)
+
+# %% ../../nbs/engine/19a_file_recipe.ipynb #2eb533b5
 class FileRecipe(_Method):
     """A recipe that defines `read`, `network` and `loss`."""
 
@@ -216,12 +200,17 @@ class FileRecipe(_Method):
         super().__init__(config, world, parts)
         if parts.dataset is not None:
             raise UserError(f"the {self.name} recipe reads only files")
-        self.found = scan_class_folders(
-            [*map(str, config.data)], [*map(str, config.val_data)], suffixes=self.suffixes
-        )
-        self.files = {
-            name: some.subset(limited(len(some), config.limit)) for name, some in self.found.splits.items()
-        }
+        suffixes = suffixes_for(config.reader_version, self.suffixes)
+        found = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], suffixes)
+        splits = split_for_run(found.index(config.cache_dir), config, _VAL_SHARE)
+        self.found, self.splits = found.following(splits), limited_splits(splits, config.limit)
+        self.files = {name: self.found.files.subset(rows) for name, rows in self.splits.rows.items()}
+
+    def sample_splits(self) -> Splits:
+        return self.splits
+
+    def left_out(self) -> Skipped:
+        return self.found.ignored
 
     def feed(self, split: str) -> FileFeed:
         config, files = self.config, self.files[split]
@@ -262,10 +251,14 @@ class FileRecipe(_Method):
         show_picture(sheet)
 
     def inspect(self) -> Inspection:
-        counts, skipped, shown = dict.fromkeys(self.files, 0), list(self.found.ignored), self.feed("train").some(8)
-        for split, feed in ((split, self.feed(split)) for split in self.files):
-            for result in read_each(feed.pair, len(feed)):
-                counts[split] += not isinstance(result, Unreadable)
-                skipped += [(result.path, result.reason)] if isinstance(result, Unreadable) else []
+        feeds = {split: self.feed(split) for split, files in self.files.items() if len(files) or split != "test"}
+
+        def measure(split: str, index: int) -> Measured:
+            feeds[split].pair(index)
+            return Measured()
+
+        tally = inspect_splits({split: len(feed) for split, feed in feeds.items()}, measure)
+        shown = feeds["train"].some(8)
         sheet = self._sheet(input=[given for given, _ in shown], target=[target for _, target in shown])
-        return Inspection(sum(counts.values()), skipped, counts | {"classes": len(self.found.classes)}, sheet)
+        facts = tally.splits | tally.facts() | {"classes": len(self.found.classes)}
+        return Inspection(tally.samples, self.found.ignored + tally.skipped, facts, sheet)

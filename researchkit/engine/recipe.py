@@ -6,7 +6,7 @@
 __all__ = ['Picture', 'RecipeClass', 'origin_of', 'Parts', 'Inspection', 'Example', 'Conversion', 'Extras', 'Companion', 'Recipe',
            'find_recipe']
 
-# %% ../../nbs/engine/10_recipe.ipynb #641c84aa
+# %% ../../nbs/engine/10_recipe.ipynb #61135bd8
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +31,7 @@ from .state import load_weights
 from .translation import Script
 from .world import World
 from .wrapper import Wrapper
+from ..media.index import Skipped, Splits
 from ..show.panels import View
 from ..show.report import Section
 
@@ -246,6 +247,14 @@ class Recipe(_Verbs, ABC, Generic[_C]):
             if self.parts.opt
             else build_optimizer(groups, self.config)
         )
+
+    def sample_splits(self) -> Splits | None:
+        """The run's sample index, divided. Without it, the model cannot remember what it trained on."""
+        return None
+
+    def left_out(self) -> Skipped:
+        """The files in the data that are no samples, each with the reason."""
+        return []
 
     def prepare(self) -> dict[str, Any]:
         """Build the caches that training needs, and say where they are. All processes call this together."""

@@ -8,9 +8,11 @@ __all__ = ['Runner']
 # %% ../../nbs/engine/16a_runner.ipynb #63468caf
 import itertools
 import numbers
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,7 +32,7 @@ from .logs import log
 from .loop import StepLoop
 from .models import model_in, stored_step
 from .plans import units_of
-from .recipe import Recipe
+from .recipe import Extras, Recipe
 from .run_folder import RunFolder, refuse_other_run
 from .schedules import decays_to_nothing, settle_schedule, with_new_cycle
 from .starting import assemble
@@ -322,7 +324,9 @@ class Runner(_OpenRun):
     def _write_model(self, folder: RunFolder) -> None:
         checkpoint = folder.checkpoints / f"step_{self.step:08d}"
         if not self.already_finished or stored_step(folder.model) != self.step:
-            model_in(Checkpoint(checkpoint)).write(folder.model)
+            last = Checkpoint(checkpoint)
+            record = {file.name: partial(shutil.copyfile, file) for file in last.files("trained/")}
+            model_in(last).write(folder.model, Extras(files=record))
 
     def next_pause(self) -> int:
         every = self.config.eval_every or _ENDLESS

@@ -34,24 +34,27 @@ def _numbers(facts: Mapping[str, Any], prefix: str = "") -> dict[str, float | No
             found[prefix + name] = value if math.isfinite(value) else None
     return found
 
-# %% ../../nbs/engine/20_scores.ipynb #b305dccd
+# %% ../../nbs/engine/20_scores.ipynb #4b45c065
 def _protocol(facts: Mapping[str, Any], prefix: str = "") -> list[str]:
     words = [str(facts[prefix + "protocol"])] if facts.get(prefix + "protocol") else []
     for name in ("extractor", "split"):
         if (value := facts.get(prefix + name)) and str(value) not in "".join(words):
             words.append(f"{name} {value}")
-    return words
+    return words + [note for note in facts.get(prefix + "notes", ()) if note not in "".join(words)]
 
-# %% ../../nbs/engine/20_scores.ipynb #5508f4a4
+# %% ../../nbs/engine/20_scores.ipynb #5bbe1a90
 def logged_scores(records: list[dict[str, Any]]) -> dict[int, list[Score]]:
     """The training loss and the validation scores in a run's `metrics.jsonl`, by step."""
     means = {"val/loss", *(f"val/{name}" for record in records if "loss" in record for name in record)}
     found: dict[int, list[Score]] = {}
     for record in records:
-        protocol, scores = "; ".join(_protocol(record, "val/")), found.setdefault(record["step"], [])
+        scores = found.setdefault(record["step"], [])
         for name, value in record.items():
-            if (name == "loss" or name.startswith("val/")) and isinstance(value, float | None):
-                scores.append(Score(name, value, "" if name in means or name == "loss" else protocol))
+            if name == "loss" and isinstance(value, float | None):
+                scores.append(Score(name, value))
+            elif name.startswith("val/") and isinstance(value, float | None):
+                words = [record.get("val/note")] + ([] if name in means else _protocol(record, "val/"))
+                scores.append(Score(name, value, "; ".join(filter(None, words))))
     return found
 
 # %% ../../nbs/engine/20_scores.ipynb #0274e391

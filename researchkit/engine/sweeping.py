@@ -20,9 +20,9 @@ from pathlib import Path
 from ..core.errors import UserError
 from ..core.files import atomic_file, write_json
 from ..core.locks import exclusive_lock
-from .evaluation import evaluate_model
 from .loader import STOP_SIGNALS
 from .sweeps import Point
+from .verbs.evaluate import evaluate_model
 
 # %% ../../nbs/engine/26_sweeping.ipynb #01c048ff
 def is_finished(point: Point) -> bool:

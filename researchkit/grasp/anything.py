@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_anything_rows', 'sentence_in', 'official_splits', 'read_grasp_anything']
 
-# %% ../../nbs/grasp/11_anything.ipynb #200f26a4
+# %% ../../nbs/grasp/11_anything.ipynb #319191c0
 import os
 import re
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from .config import Reading
 from .labels import File, Label, checked_label, read_array, read_pickle, reading
 from .rectangles import Floats
 from .sources import Entries, Entry, Found, Source, entry_split
+from ..media.fingerprints import Extent
 from ..media.images import IMAGE_SUFFIXES
 
 # %% ../../nbs/grasp/11_anything.ipynb #4a87c71f
@@ -98,7 +99,7 @@ def _scene_of(id: str, images: dict[str, Any]) -> tuple[str, bool]:
     whole = id.rpartition("_")[0]
     return (whole, False) if whole in images or not re.search(r"_\d+$", whole) else (whole.rpartition("_")[0], True)
 
-# %% ../../nbs/grasp/11_anything.ipynb #d353b281
+# %% ../../nbs/grasp/11_anything.ipynb #8072bd1d
 def read_grasp_anything(found: Found, options: Reading) -> Source:
     """Grasp-Anything++, or else Grasp-Anything."""
     places, kinds = _by_stem(found)
@@ -118,7 +119,10 @@ def read_grasp_anything(found: Found, options: Reading) -> Source:
                 (f"{places[grasps[0]][0] / id}.pt", f"its {lacking}, is not under the data folders")
             )
         else:
-            entries.append(Entry(id, scene, split, "", mask[0] >= 0, image[1] + text[1] + grasps[1] + mask[1]))
+            folder, suffix = places[image[0]]
+            photo = Extent(os.path.join(folder, scene + suffix), 0, image[1])
+            stamp = image[1] + text[1] + grasps[1] + mask[1]
+            entries.append(Entry(id, scene, split, "", mask[0] >= 0, stamp, photo))
             columns.append((image[0], text[0], grasps[0], mask[0]))
     if unlisted:
         found.skipped.append((f"{unlisted:,} samples", "they are on none of the official split lists"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Swaps', 'Result', 'evaluate']
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #09a141f2
+# %% ../../nbs/grasp/19_evaluation.ipynb #758fa908
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,22 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import Unreadable, UserError
-from ..core.progress import reporting
+from ..core.errors import Unreadable
 from ..core.randomness import keyed_rng
-from ..engine.opening import refuse_inside_data
-from ..engine.plans import limited
+from ..engine.verbs.evaluate import Scores, eval_rows, map_samples, run_eval, split_for_eval
 from ..engine.world import World
 from .augment import Augmentation
 from .config import EvalOptions, Reading
-from .data import Catalogue, Indices, open_catalogue, split_data
+from .data import Catalogue, bucket_rule, index_of, open_catalogue, with_test_sets
 from .detector import Detecting
 from .labels import Label, open_scene
 from .metrics import PROTOCOLS, Protocol, harmonic, score_question
 from .pasting import Paster
 from .scenes import Scene
-from ..media.splits import NOTHING_HELD_OUT
-from ..media.tables import write_table
+from ..media.fingerprints import Indices
+from ..media.index import Skipped
 
 # %% ../../nbs/grasp/19_evaluation.ipynb #920489e2
 class Swaps:
@@ -92,29 +90,25 @@ def _pasted_results(model: Detecting, paster: Paster, number: int, options: Eval
     asked = _asked(model, scene, wrong, PROTOCOLS[options.protocol]) if len(wrong) > 1 else iter(())
     return [Result("pasted", number, f"pasted {number}", *answer) for answer in asked]
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #b8a23637
-def _own_share(
+# %% ../../nbs/grasp/19_evaluation.ipynb #6cabedbd
+def _results(
     model: Detecting, catalogue: Catalogue, rows: Indices, options: EvalOptions, world: World
-) -> tuple[list[Result], dict[str, str]]:
-    """This process's results, and the files that it could not read."""
+) -> tuple[list[Result], Skipped]:
     depth, swaps = model.description["architecture"]["use_depth"], Swaps(catalogue, rows, options.seed)
     paster = Paster(catalogue, rows if options.pasted else rows[:0], None, depth, rephrase=False)
-    jobs = range(world.rank, len(rows) + options.pasted * bool(paster.kinds), world.size)
-    results, skipped = list[Result](), {}
-    with reporting("scoring" if world.is_main else None, len(jobs)) as report:
-        for done, job in enumerate(jobs, start=1):
-            try:
-                if job >= len(rows):
-                    results += _pasted_results(model, paster, job - len(rows), options)
-                else:
-                    entry, label = catalogue.entry(row := int(rows[job])), catalogue.label(row)
-                    wrong = swaps.sentence(row, label) if model.description["language"] else None
-                    asked = _asked(model, open_scene(label, depth), [wrong], PROTOCOLS[options.protocol])
-                    results += [Result(entry.split, row, entry.id, *answer) for answer in asked]
-            except Unreadable as error:
-                skipped[error.path] = error.reason
-            report(done)
-    return results, skipped
+
+    def answer(job: int) -> list[Result]:
+        if job >= len(rows):
+            return _pasted_results(model, paster, job - len(rows), options)
+        row = int(rows[job])
+        entry, label = catalogue.entry(row), catalogue.label(row)
+        wrong = swaps.sentence(row, label) if model.description["language"] else None
+        asked = _asked(model, open_scene(label, depth), [wrong], PROTOCOLS[options.protocol])
+        return [Result(entry.split, row, entry.id, *one) for one in asked]
+
+    jobs = range(len(rows) + (options.pasted if paster.kinds else 0))
+    answers, skipped = map_samples(answer, jobs, world, "scoring")
+    return [result for some in answers for result in some], skipped
 
 # %% ../../nbs/grasp/19_evaluation.ipynb #36376668
 def _means(results: Sequence[Result]) -> dict[str, float]:
@@ -131,41 +125,25 @@ def _summary(results: Sequence[Result]) -> dict[str, Any]:
     both = groups["seen"] and groups["unseen"]
     return summary | ({"harmonic": harmonic(_means(groups["seen"]), _means(groups["unseen"]))} if both else {})
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #a97a7083
-def _chosen_rows(model: Detecting, options: EvalOptions) -> tuple[Catalogue, Indices, list[str]]:
+# %% ../../nbs/grasp/19_evaluation.ipynb #3a5c6d7c
+def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, Any]:
+    """The scores of a split. All processes call this together."""
     given = {name: value for name in Reading.hints() if (value := getattr(options, name)) not in (None, ())}
     reading = Reading().updated(model.description.get("reading", {})).updated(given)
     catalogue = open_catalogue(options.data, reading, options.cache_dir)
-    hashed, wanted = model.description.get("hashed", [""]), options.split in ("train", "val")
-    data = split_data(catalogue, reading, training=wanted and catalogue.entry(0).split in hashed)
-    splits, notes = data.splits | {"all": np.arange(len(catalogue))}, []
-    if wanted and data.hashed and not hashed:
-        notes = [NOTHING_HELD_OUT] * (options.split == "val")
-        splits |= {options.split: np.union1d(splits["train"], splits["val"])} if options.val_share is None else {}
-    if not len(rows := splits.get(options.split, np.arange(0))):
-        present = ", ".join(name for name, members in splits.items() if len(members))
-        raise UserError(f"{options.data[0]} has no {options.split} samples; give --split with one of: {present}")
-    return catalogue, rows[limited(len(rows), options.limit)], notes
+    hashed = model.description.get("hashed", [""])
+    lone = options.split in ("train", "val") and catalogue.entry(0).split in hashed
+    index = index_of(catalogue, reading, options.cache_dir, lone)
+    splits = split_for_eval(index, model, reading.val_share, bucket_rule(catalogue))
+    chosen = eval_rows(with_test_sets(splits, catalogue), options.split, model, options, whole=not hashed)
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #94d2f2aa
-def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, Any]:
-    """The scores of a split. All processes call this together."""
-    for written in filter(None, (options.per_sample, options.cache_dir)):
-        refuse_inside_data(written, options.data)
-    catalogue, rows, notes = _chosen_rows(model, options)
-    shares = world.together(lambda: _own_share(model, catalogue, rows, options, world))
-    results = sorted(
-        (result for some, _ in shares for result in some), key=lambda r: (r.group == "pasted", r.number)
-    )
-    skipped = dict(catalogue.skipped) | dict(sorted(item for _, some in shares for item in some.items()))
-    if not results:
-        raise UserError(f"none of the {len(rows)} samples can be read: {': '.join(list(skipped.items())[-1])}")
-    if options.per_sample and world.is_main:
-        names = list(_means(results))
+    def score() -> Scores:
+        results, skipped = _results(model, catalogue, chosen.rows, options, world)
+        names, summary = list(_means(results)), _summary(results)
+        header = ["sample", "group", "text", "swapped_text", *names]
         table = (
             [r.name, r.group, r.sentence, r.swapped, *(r.scores.get(name, "") for name in names)] for r in results
         )
-        write_table(options.per_sample, ["sample", "group", "text", "swapped_text", *names], table)
-    listed = [{"path": path, "reason": reason} for path, reason in skipped.items()]
-    facts = {"protocol": options.protocol, "split": options.split, **_summary(results), "skipped": listed}
-    return facts | ({"notes": notes} if notes else {})
+        return Scores(summary, options.protocol, summary["samples"], catalogue.skipped + skipped, header, table)
+
+    return run_eval(score, chosen, options, world)

@@ -19,10 +19,11 @@ from PIL import Image, ImageOps
 from ..core.errors import Unreadable
 from ..engine.plans import limited
 from .augment import Augmentation, augmented, points_somewhere
-from .data import Catalogue, Indices
+from .data import Catalogue
 from .labels import open_scene, read_photo
 from .rectangles import transform
 from .scenes import Scene, Size, Target, fitted, letterbox, moved, shift, stretch
+from ..media.fingerprints import Indices
 
 # %% ../../nbs/grasp/15_pasting.ipynb #bad6c1b0
 def cut_out(scene: Scene, augmentation: Augmentation, rng: np.random.Generator) -> Scene | None:

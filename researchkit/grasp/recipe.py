@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'batch_picture', 'answers_picture', 'Grasp']
 
-# %% ../../nbs/grasp/20_recipe.ipynb #8c925d1a
+# %% ../../nbs/grasp/20_recipe.ipynb #caa1d016
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -50,6 +50,7 @@ from .survey import Survey, inspect_data, survey, write_shards
 from .tabletop import write_tabletops
 from .training import GraspFeed, GraspLoss
 from .widgets import grasp_views
+from ..media.index import Skipped, Splits
 from ..show.grids import captioned, show_picture
 from ..show.panels import View
 from ..show.report import Section
@@ -171,7 +172,7 @@ class _Verbs(Recipe[GraspConfig]):
     def explorer_views(cls, config: GraspConfig, model: Any) -> dict[str, View]:
         return grasp_views(config, model)
 
-# %% ../../nbs/grasp/20_recipe.ipynb #4cb7f24a
+# %% ../../nbs/grasp/20_recipe.ipynb #79107b6f
 class Grasp(_Verbs):
     """From a photo and a sentence to a grasp."""
 
@@ -181,7 +182,7 @@ class Grasp(_Verbs):
         own = None if parts.dataset is None else catalogue_of(parts.dataset)
         validation = open_catalogue(config.val_data, config, config.cache_dir) if config.val_data else None
         self.given = open_catalogue(config.data, config, config.cache_dir) if own is None else own
-        self.data = training_data(self.given, validation, config, config.limit)
+        self.data = training_data(self.given, validation, config)
         super().__init__(settled(config, self.data), world, parts)
 
     @cached_property
@@ -189,10 +190,11 @@ class Grasp(_Verbs):
         """What a few training samples say about the rest."""
         return survey(self.data.catalogue, self.data.splits["train"], self.config)
 
-    def prepare(self) -> dict[str, Any]:
-        if (skipped := self.data.catalogue.skipped) and self.world.is_main:
-            log.warning("skipped %d, which inspect lists; the first is %s: %s", len(skipped), *skipped[0])
-        return {}
+    def sample_splits(self) -> Splits:
+        return self.data.sample_splits
+
+    def left_out(self) -> Skipped:
+        return self.data.catalogue.skipped
 
     def write_prepared(self) -> dict[str, Any]:
         if self.config.val_data:

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Survey', 'survey', 'labelled_picture', 'inspect_data', 'write_shards']
 
-# %% ../../nbs/grasp/19a_survey.ipynb #c54e4237
+# %% ../../nbs/grasp/19a_survey.ipynb #f8557f14
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,16 +16,20 @@ from PIL import Image
 
 from ..core.caches import cache_root
 from ..core.errors import Unreadable, UserError
-from ..core.progress import reporting, tracked
+from ..core.progress import reporting
 from ..core.randomness import keyed_rng
 from ..engine.plans import limited
 from ..engine.recipe import Inspection, Picture
+from ..engine.verbs.inspect import Measured, inspect_splits
 from ..engine.world import World
 from .config import GraspConfig
-from .data import Catalogue, Data, Indices, identity_of
+from .data import Catalogue, Data, identity_of
 from .labels import NO_LANGUAGE, open_scene, read_photo
 from .scenes import Scene, Size, canvas_for, draw_grasps, letterbox, moved
 from .shards import packed, photo_member
+from ..media.contents import content_digest
+from ..media.file_lists import FileList
+from ..media.fingerprints import Indices
 from ..media.paths import is_litter
 from ..media.shards import write_shard
 from ..show.grids import captioned
@@ -67,11 +70,7 @@ def labelled_picture(scene: Scene, size: Size) -> Picture:
         image = Image.composite(image, image.point(lambda value: value * 0.7), target.mask)
     return np.array(draw_grasps(image, target.grasps[:: max(1, len(target.grasps) // 4)][:5]))
 
-# %% ../../nbs/grasp/19a_survey.ipynb #0f9ae58e
-def _spread(values: list[float]) -> dict[str, float]:
-    return dict(zip(("min", "median", "max"), np.percentile(values, [0, 50, 100]).round(1).tolist(), strict=True))
-
-
+# %% ../../nbs/grasp/19a_survey.ipynb #177a2b3a
 def _unreadable_backgrounds(catalogue: Catalogue) -> Iterator[tuple[str, str]]:
     for file in catalogue.backgrounds:
         try:
@@ -79,49 +78,44 @@ def _unreadable_backgrounds(catalogue: Catalogue) -> Iterator[tuple[str, str]]:
         except Unreadable as error:
             yield error.path, error.reason
 
-# %% ../../nbs/grasp/19a_survey.ipynb #3efbe5ec
+# %% ../../nbs/grasp/19a_survey.ipynb #b6060791
 def inspect_data(data: Data, config: GraspConfig) -> Inspection:
     """Counts, sizes and skipped files of all the splits, and a picture of each."""
-    catalogue, counts, masks = data.catalogue, Counter[str](), 0
-    skipped = [*catalogue.skipped, *_unreadable_backgrounds(catalogue)]
-    measures: dict[str, list[float]] = {
-        name: [] for name in ("width", "height", "grasps", "opening", "jaw", "words")
+    catalogue = data.catalogue
+
+    def measure(split: str, place: int) -> Measured:
+        rows = data.splits[split]
+        label = catalogue.label(rows[place])
+        scene = open_scene(label, config.use_depth)
+        opening, jaw = np.median(label.grasps[:, 2:4], 0)
+        numbers = {"width": scene.image.width, "height": scene.image.height, "grasps": len(label.grasps)}
+        numbers |= {"opening": opening, "jaw": jaw, "words": len(label.sentence.split())}
+        dropped = (catalogue.entry(rows[place]).id, f"{label.dropped} rectangles with NaN or no area were left out")
+        shown = place % -(-len(rows) // 4) == 0
+        return Measured(
+            numbers,
+            {"masked": label.mask is not None},
+            caption=f"{split}: {label.sentence}",
+            pictures=[labelled_picture(scene, (288, 192))] if shown else [],
+            remarks=[dropped] if label.dropped else [],
+        )
+
+    sizes = {name: len(data.splits[name]) for name in ("train", "val", "test") if len(data.splits.get(name, ()))}
+    in_memory = catalogue.sources[0].format == "dataset"
+    tally = inspect_splits(sizes, measure, shown=12, threads=0 if in_memory else 4)
+    facts = {"format": ", ".join(dict.fromkeys(source.format for source in catalogue.sources))} | tally.facts()
+    facts["splits"] = tally.splits | {
+        name: len(rows) for name, rows in data.splits.items() if name.endswith("seen")
     }
-    pictures, captions = list[Picture](), list[str]()
-    for split in (name for name in ("train", "val", "test") if name in data.splits):
-        rows, before = data.splits[split], len(pictures)
-        for place, row in tracked(enumerate(rows), len(rows), f"reading {split}"):
-            try:
-                scene = open_scene(label := catalogue.label(row), config.use_depth)
-            except Unreadable as error:
-                skipped.append((error.path, error.reason))
-                continue
-            if label.dropped:
-                skipped.append(
-                    (catalogue.entry(row).id, f"{label.dropped} rectangles with NaN or no area were left out")
-                )
-            counts[split], masks = counts[split] + 1, masks + (label.mask is not None)
-            found = (
-                *scene.image.size,
-                len(label.grasps),
-                *np.median(label.grasps[:, 2:4], 0),
-                len(label.sentence.split()),
-            )
-            for values, value in zip(measures.values(), found, strict=True):
-                values.append(value)
-            if 4 * place >= (len(pictures) - before) * len(rows):
-                pictures.append(labelled_picture(scene, (288, 192)))
-                captions.append(f"{split}: {label.sentence}")
-    facts: dict[str, Any] = {"format": ", ".join(dict.fromkeys(source.format for source in catalogue.sources))}
-    facts["splits"] = dict(counts) | {
-        name: len(data.splits[name]) for name in ("seen", "unseen") if name in data.splits
+    facts |= {"scenes": len(np.unique(catalogue.numbered("scenes"))), "with_mask": tally.tags["masked"][True]}
+    facts |= {
+        "backgrounds": len(catalogue.backgrounds),
+        "left_out_of_training_as_leaks": len(data.sample_splits.leaks),
     }
-    facts |= {"scenes": len(np.unique(catalogue.numbered("scenes"))), "with_mask": masks}
-    facts |= {"backgrounds": len(catalogue.backgrounds), "left_out_of_training_as_leaks": data.leaks}
-    facts |= {name: _spread(values) for name, values in measures.items() if values}
-    return Inspection(
-        counts.total(), list(dict.fromkeys(skipped)), facts, captioned(pictures, captions, 4) if pictures else None
-    )
+    pictures = [picture for row in tally.rows.values() for picture in row]
+    captions = [caption for caption, row in tally.rows.items() for _ in row]
+    skipped = list(dict.fromkeys([*catalogue.skipped, *_unreadable_backgrounds(catalogue), *tally.skipped]))
+    return Inspection(tally.samples, skipped, facts, captioned(pictures, captions, 4) if pictures else None)
 
 # %% ../../nbs/grasp/19a_survey.ipynb #9c520291
 def _samples(
@@ -138,11 +132,13 @@ def _samples(
         except Unreadable as error:
             skipped[error.path] = error.reason
 
-# %% ../../nbs/grasp/19a_survey.ipynb #b2a9a040
+# %% ../../nbs/grasp/19a_survey.ipynb #862c79f3
 def write_shards(catalogue: Catalogue, config: GraspConfig, world: World) -> dict[str, Any]:
     """Pack a catalogue into `config.out`, or into the cache folder. All processes call this together."""
     rows, size = limited(len(catalogue), config.limit), config.shard_size
+    files = FileList.of([("", str(path), 0, 0) for path in dict.fromkeys(catalogue.files())])
     described = [
+        content_digest(files, config.cache_dir, world.rank, world.size),
         identity_of(catalogue, rows),
         catalogue.numbered("scenes").max().item(),
         len(catalogue.backgrounds),
@@ -153,7 +149,7 @@ def write_shards(catalogue: Catalogue, config: GraspConfig, world: World) -> dic
     folder, backgrounds = config.out or cache_root(config.cache_dir) / name, np.arange(len(catalogue.backgrounds))
     inside = sorted(folder.iterdir()) if folder.is_dir() else [folder] * folder.exists()
     if other := next((path for path in inside if not (path.name.startswith(name) or is_litter(path.name))), None):
-        raise UserError(f"{other} is not a shard of this data; give a new or empty folder as --out")
+        raise UserError(f"{other} is not a shard of this data as it is now; give a new or empty folder as --out")
     groups = np.array_split(keyed_rng(0, "shards").permutation(rows), -(-len(rows) // size))
     groups[0] = np.concatenate([groups[0], len(catalogue) + backgrounds])
 

@@ -23,13 +23,14 @@ from ..engine.wrapper import Term, Wrapper
 from .augment import Augmentation, augmented
 from .coding import NAMES, Coding, all_five, as_inputs, as_targets, grasp_losses, reference_losses
 from .config import GraspConfig
-from .data import Catalogue, Indices
+from .data import Catalogue
 from .labels import NO_LANGUAGE, open_scene
 from .maps import Maps
 from .metrics import score_question
 from .model import OUTPUTS
 from .pasting import Paster
 from .scenes import Scene, Size, Target
+from ..media.fingerprints import Indices
 
 # %% ../../nbs/grasp/17_training.ipynb #2fad5346
 def with_focus(maps: Maps, dense: bool) -> dict[str, Maps]:

@@ -5,22 +5,27 @@
 # %% auto #0
 __all__ = ['Data', 'open_folders', 'open_dataset', 'usual_tokenizer', 'open_original', 'open_data']
 
-# %% ../../nbs/groupdiff/01b_data.ipynb #af6fb936
+# %% ../../nbs/groupdiff/01b_data.ipynb #3da07d05
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import UserError
 from ..engine.plans import limited
+from ..engine.runs.trained import limited_splits, split_for_run
 from .config import GroupDiffConfig
 from .original_cache import OriginalCache, is_original_cache
 from .sources import DatasetSource, FolderSource, Source, Survey, survey, survey_dataset
 from .tokenizers import open_tokenizer
 from ..media.file_lists import FileList
-from ..media.folders import held_out, scan_class_folders
-from ..media.splits import split_named
+from ..media.fingerprints import Contents
+from ..media.folders import scan_class_folders
+from ..media.images import suffixes_for
+from ..media.index import TRAIN, SampleIndex, Splits, split_named, with_validation
 
-# %% ../../nbs/groupdiff/01b_data.ipynb #f6068daa
+# %% ../../nbs/groupdiff/01b_data.ipynb #5b2343d9
 @dataclass(frozen=True)
 class Data:
     """A labelled data set, ready to draw from."""
@@ -31,6 +36,7 @@ class Data:
     survey: Survey
     files: Mapping[str, FileList] = field(default_factory=dict)  # of images; empty for other kinds of data
     ignored: list[tuple[str, str]] = field(default_factory=list)
+    sample_splits: Splits | None = None  # unless it is a user's data set
 
 # %% ../../nbs/groupdiff/01b_data.ipynb #c624dcbe
 def _detect(config: GroupDiffConfig, found: Survey) -> tuple[GroupDiffConfig, tuple[int, int, int]]:
@@ -40,19 +46,20 @@ def _detect(config: GroupDiffConfig, found: Survey) -> tuple[GroupDiffConfig, tu
         size = max(min(found.side // stride, 32) // config.patch_size, 1) * config.patch_size * stride
     return replace(config, image_size=size, channels=channels, tokenizer=tokenizer), (channels, size, size)
 
-# %% ../../nbs/groupdiff/01b_data.ipynb #4541c09c
+# %% ../../nbs/groupdiff/01b_data.ipynb #6f0f86be
 def open_folders(config: GroupDiffConfig) -> Data:
     """The class folders that `config.data` names."""
     if not config.data:
         raise UserError("no data was given; give --data FOLDER, which holds a folder of images for each class")
-    folders = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], config.val_share)
-    files = folders.splits
-    if config.limit:
-        files = {split: listed.subset(limited(len(listed), config.limit)) for split, listed in files.items()}
+    suffixes = suffixes_for(config.reader_version)
+    folders = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], suffixes)
+    splits = split_for_run(folders.index(config.cache_dir), config, config.val_share)
+    folders, splits = folders.following(splits), limited_splits(splits, config.limit)
+    files = {name: folders.files.subset(rows) for name, rows in splits.rows.items() if len(rows) or name != "test"}
     found = survey(files["train"], largest_side=32 if config.tokenizer in (None, "pixels") else 256)
     config, shape = _detect(config, found)
     sources = {split: FolderSource(listed, shape) for split, listed in files.items()}
-    return Data(config, folders.classes, sources, found, files, folders.ignored)
+    return Data(config, folders.classes, sources, found, files, folders.ignored, splits)
 
 # %% ../../nbs/groupdiff/01b_data.ipynb #992e1808
 def open_dataset(config: GroupDiffConfig, dataset: Any) -> Data:
@@ -79,26 +86,31 @@ def usual_tokenizer(channels: int) -> str | None:
     """The tokenizer that latents of so many channels most likely came from."""
     return {1: "pixels", 3: "pixels", 4: "sdvae"}.get(channels)
 
-# %% ../../nbs/groupdiff/01b_data.ipynb #5669043a
+# %% ../../nbs/groupdiff/01b_data.ipynb #72f1d02e
+def _latent_index(cache: OriginalCache, config: GroupDiffConfig) -> SampleIndex:
+    files = cache.files()
+    contents = replace(Contents.of_files(files, config.cache_dir), derived=True)
+    return SampleIndex.of(files.name, files.paths.__getitem__, np.full(len(files), TRAIN), contents, files.labels)
+
+# %% ../../nbs/groupdiff/01b_data.ipynb #49e29cba
 def open_original(config: GroupDiffConfig) -> Data:
     """The latents that the original's extraction script wrote."""
     if len(config.data) > 1 or len(config.val_data) > 1:
         raise UserError(f"{config.data[0]} is a cache of the original's, which cannot be joined with other data")
-    train = OriginalCache(config.data[0], config.latent_name)
+    train = val = OriginalCache(config.data[0], config.latent_name)
+    index = _latent_index(train, config)
     if config.val_data:
         val = OriginalCache(config.val_data[0], config.latent_name)
         if (val.classes, val.shape) != (train.classes, train.shape):
             raise UserError(f"{val.metadata_path} has other classes or shapes than {train.metadata_path}")
-    else:
-        held = held_out(train.files(), config.val_share)
-        train, val = train.subset(~held), train.subset(held)
-    sources = {
-        split: cache.subset(limited(len(cache), config.limit)) for split, cache in [("train", train), ("val", val)]
-    }
+        index = with_validation(index, _latent_index(val, config), np.ones(len(val), bool))
+    splits = limited_splits(split_for_run(index, config, config.val_share), config.limit)
+    first = 0 if val is train else len(train)
+    sources = {"train": train.subset(splits.rows["train"]), "val": val.subset(splits.rows["val"] - first)}
     tokenizer = config.tokenizer or usual_tokenizer(train.shape[0])
     channels = 1 if (tokenizer, train.shape[0]) == ("pixels", 1) else config.channels or 3
     config = replace(config, tokenizer=tokenizer, channels=channels, sequence=len(train.shape) == 2)
-    return Data(config, train.classes, sources, Survey(train.shape[-1], channels, 0, {}))
+    return Data(config, train.classes, sources, Survey(train.shape[-1], channels, 0, {}), sample_splits=splits)
 
 # %% ../../nbs/groupdiff/01b_data.ipynb #cc60f252
 def open_data(config: GroupDiffConfig, dataset: Any = None) -> Data:

@@ -5,104 +5,57 @@
 # %% auto #0
 __all__ = ['inspect_folders', 'inspect_latents']
 
-# %% ../../nbs/groupdiff/14_inspection.ipynb #5995f69a
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+# %% ../../nbs/groupdiff/14_inspection.ipynb #7b6ef35d
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import Unreadable
-from ..core.progress import tracked
-from ..engine.recipe import Inspection, Picture
+from ..engine.recipe import Inspection
+from ..engine.verbs.inspect import Measured, Tally, inspect_splits
 from .data import Data
 from .sources import is_grey
-from ..media.file_lists import FileList
 from ..media.images import center_crop, read_image, to_array, to_uint8
-from ..show.grids import labelled_rows
 
-# %% ../../nbs/groupdiff/14_inspection.ipynb #5c3ebc74
-_Read = tuple[tuple[int, int], bool, Picture]  # the file's size, whether it is grey, and its crop
+# %% ../../nbs/groupdiff/14_inspection.ipynb #2bafdc21
+def _facts(data: Data, tally: Tally) -> dict[str, Any]:
+    facts = tally.facts() | {"classes": {name: tally.tags["class"][name] for name in data.classes}}
+    facts["shape"] = list(data.sources["train"].shape)
+    if tally.samples:
+        mean, square = tally.mean("moments")
+        facts |= {"mean": mean.round(4).tolist(), "std": np.sqrt(np.maximum(square - mean**2, 0)).round(4).tolist()}
+    return facts
 
-
-def _read_all(files: FileList, size: int, channels: int) -> Iterator[_Read | Unreadable]:
-    def read(index: int) -> _Read | Unreadable:
-        try:
-            image = read_image(files.path(index))
-        except Unreadable as error:
-            return error
-        crop = center_crop(image, size)
-        return image.size, is_grey(crop), to_array(crop, channels)
-
-    with ThreadPoolExecutor(4) as pool:
-        for start in range(0, len(files), 256):
-            yield from pool.map(read, range(start, min(start + 256, len(files))))
-
-# %% ../../nbs/groupdiff/14_inspection.ipynb #06b857a5
-def _counted(data: Data, counts: dict[str, Counter[int]]) -> dict[str, Any]:
-    return {
-        "splits": {split: counted.total() for split, counted in counts.items()},
-        "classes": {name: sum(c[label] for c in counts.values()) for label, name in enumerate(data.classes)},
-        "shape": list(data.sources["train"].shape),
-    }
-
-# %% ../../nbs/groupdiff/14_inspection.ipynb #b9ea3277
+# %% ../../nbs/groupdiff/14_inspection.ipynb #69c234d3
 def inspect_folders(data: Data) -> Inspection:
     """Counts, sizes and pixel statistics of all splits, with some crops of the first classes."""
     size, channels = data.config.image_size or 0, data.config.channels or 0
-    skipped, sides, greys = list(data.ignored), [], 0
-    counts: dict[str, Counter[int]] = {split: Counter() for split in data.files}
-    shown: dict[int, list[Picture]] = {label: [] for label in range(min(len(data.classes), 12))}
-    moments = np.zeros((2, channels))
-    for split, files in data.files.items():
-        results = tracked(_read_all(files, size, channels), len(files), f"reading {split}")
-        for label, result in zip(files.labels.tolist(), results, strict=True):
-            if isinstance(result, Unreadable):
-                skipped.append((result.path, result.reason))
-                continue
-            counts[split][label] += 1
-            sides.append(result[0])
-            greys += result[1]
-            pixels = result[2].reshape(-1, channels) / 255
-            moments += [pixels.mean(0), np.square(pixels).mean(0)]
-            if label in shown and len(shown[label]) < 8:
-                shown[label].append(result[2])
-    facts = _counted(data, counts)
-    if not sides:
-        return Inspection(0, skipped, facts)
-    mean, square = moments / len(sides)
-    for name, lengths in zip(("width", "height"), np.transpose(sides), strict=True):
-        facts[name] = {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
-    facts |= {
-        "grey_images": greys,
-        "mean": mean.round(4).tolist(),
-        "std": np.sqrt(np.maximum(square - mean**2, 0)).round(4).tolist(),
-    }
-    rows = {data.classes[label]: np.stack(crops) for label, crops in shown.items() if crops}
-    return Inspection(len(sides), skipped, facts, labelled_rows(list(rows.values()), list(rows)) if rows else None)
 
-# %% ../../nbs/groupdiff/14_inspection.ipynb #75e9e41b
+    def measure(split: str, index: int) -> Measured:
+        image = read_image(data.files[split].path(index))
+        crop, name = center_crop(image, size), data.classes[data.files[split].labels[index]]
+        pixels = to_array(crop, channels)
+        values = pixels.reshape(-1, channels) / 255
+        moments = {"moments": [values.mean(0), np.square(values).mean(0)]}
+        sides = {"width": image.width, "height": image.height}
+        return Measured(sides, {"class": name, "grey": is_grey(crop)}, moments, name, [pixels])
+
+    tally = inspect_splits({split: len(files) for split, files in data.files.items()}, measure, shown=12)
+    facts = _facts(data, tally) | {"grey_images": tally.tags["grey"][True]}
+    return Inspection(tally.samples, data.ignored + tally.skipped, facts, tally.picture())
+
+# %% ../../nbs/groupdiff/14_inspection.ipynb #ccb29b57
 def inspect_latents(data: Data) -> Inspection:
     """Counts and statistics of sources that are not images."""
-    skipped, moments, rng = [], np.zeros(2), np.random.default_rng(0)
-    counts: dict[str, Counter[int]] = {split: Counter() for split in data.sources}
-    shown: dict[str, list[Any]] = {name: [] for name in data.classes[:12]}
-    for split, source in data.sources.items():
-        for index, label in tracked(enumerate(source.labels.tolist()), len(source.labels), f"reading {split}"):
-            try:
-                latent = source.draw(index, rng, False)
-            except Unreadable as error:
-                skipped.append((error.path, error.reason))
-                continue
-            counts[split][label] += 1
-            moments += [latent.mean(), np.square(latent).mean()]
-            if len(row := shown.get(data.classes[label], [None] * 8)) < 8:
-                row.append(np.atleast_2d(latent[0])[..., None] / 2)
-    samples, rows = (
-        sum(counted.total() for counted in counts.values()),
-        {k: to_uint8(v) for k, v in shown.items() if v},
-    )
-    mean, square = (moments / max(samples, 1)).tolist()
-    facts = _counted(data, counts) | {"mean": round(mean, 4), "std": round(max(square - mean**2, 0) ** 0.5, 4)}
-    return Inspection(samples, skipped, facts, labelled_rows(list(rows.values()), list(rows)) if rows else None)
+    rng = np.random.default_rng(0)
+
+    def measure(split: str, index: int) -> Measured:
+        source = data.sources[split]
+        latent, name = source.draw(index, rng, False), data.classes[source.labels[index]]
+        picture = to_uint8(np.atleast_2d(latent[0])[..., None] / 2)
+        return Measured(
+            {}, {"class": name}, {"moments": [latent.mean(), np.square(latent).mean()]}, name, [picture]
+        )
+
+    sizes = {split: len(source.labels) for split, source in data.sources.items()}
+    tally = inspect_splits(sizes, measure, shown=12, threads=0)
+    return Inspection(tally.samples, tally.skipped, _facts(data, tally), tally.picture())

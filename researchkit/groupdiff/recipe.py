@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_images', 'preview_rows', 'GroupDiff']
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #80e42b38
+# %% ../../nbs/groupdiff/15_recipe.ipynb #5471b0dc
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -45,6 +45,7 @@ from .sources import survey
 from .widgets import group_views
 from .wrappers import Denoising, NoisedFeed
 from ..media.images import write_image
+from ..media.index import Skipped, Splits
 from ..show.grids import labelled_rows, show_images
 from ..show.panels import View
 from ..show.report import Section
@@ -130,7 +131,7 @@ class _Verbs(Recipe[GroupDiffConfig]):
     def explorer_views(cls, config: GroupDiffConfig, model: Any) -> dict[str, View]:
         return group_views(config, model)
 
-# %% ../../nbs/groupdiff/15_recipe.ipynb #dffeff42
+# %% ../../nbs/groupdiff/15_recipe.ipynb #9f035fdc
 _UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
 
 
@@ -170,6 +171,12 @@ class _Data(_Verbs):
         if config.variant == "f" and config.group_size > 1:
             return GroupedPass(labels, batch_size, config.group_size)
         return OnePass(len(labels), batch_size, "singles")
+
+    def sample_splits(self) -> Splits | None:
+        return self.data.sample_splits
+
+    def left_out(self) -> Skipped:
+        return self.data.ignored
 
     def identity(self) -> dict[str, dict[str, Any]]:
         found = {split: dict(source.identity()) for split, source in self.prepared.sources.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Features', 'Extractor', 'gaussian_of', 'Reference']
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #46726633
+# %% ../../nbs/groupdiff/13b_reference.ipynb #27e1bd9c
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ from ..layers.image_features import ENCODERS, open_encoder
 from ..layers.pretrained import fingerprint_of
 from ..media.contents import content_digest
 from ..media.file_lists import FileList
+from ..media.index import Skipped
 
 # %% ../../nbs/groupdiff/13b_reference.ipynb #33c25741
 Features = dict[str, NDArray[np.float32]]
@@ -66,10 +67,10 @@ def _best_available() -> str:
         return "dinov2-s"
     return "inception"
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #781a560b
+# %% ../../nbs/groupdiff/13b_reference.ipynb #31f36e06
 def _cached_features(
     files: FileList, shape: Sequence[int], extractor: Extractor, cache_dir: Path | None
-) -> Features:
+) -> tuple[Features, Skipped]:
     (size, _, channels), world = shape, extractor.world
     widths = {name: array.shape[1] for name, array in extractor(np.zeros((1, *shape), np.uint8)).items()}
     widths.pop("probabilities", None)
@@ -91,14 +92,13 @@ def _cached_features(
     cache = ArrayCache("reference", key | {"extractor": extractor.fingerprint}, len(files), fields, 256, cache_dir)
     cache.build(compute, world.rank, world.size, "real images")
     failures = cache.failures()
-    for row, reason in failures.items() if world.is_main else ():
-        log.warning("skipped %s: %s", files.path(row), reason)
+    skipped = [(str(files.path(row)), reason) for row, reason in failures.items()]
+    for path, reason in skipped if world.is_main else ():
+        log.warning("skipped %s: %s", path, reason)
     if len(files) - len(failures) < 2:
         raise UserError("a Fréchet distance needs at least 2 readable real images; use --split all, or more data")
-    return {
-        name: np.delete(cache.mapped(name), list(failures), axis=0) if failures else cache.mapped(name)
-        for name in widths
-    }
+    found = {name: cache.mapped(name) for name in widths}
+    return {name: np.delete(rows, list(failures), 0) if failures else rows for name, rows in found.items()}, skipped
 
 # %% ../../nbs/groupdiff/13b_reference.ipynb #fb18aa32
 def gaussian_of(features: NDArray[np.float32]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -108,7 +108,7 @@ def gaussian_of(features: NDArray[np.float32]) -> tuple[NDArray[np.float64], NDA
         moments.update(features[start : start + 4096])
     return moments.mean, moments.covariance
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #63d50497
+# %% ../../nbs/groupdiff/13b_reference.ipynb #725117a4
 @dataclass(frozen=True)
 class Reference:
     """The real side of every score."""
@@ -117,6 +117,7 @@ class Reference:
     statistics: Statistics
     features: NDArray[np.float32] | None  # for precision and recall
     origin: str  # in words
+    skipped: Sequence[tuple[str, str]] = ()  # the images that could not be read
 
     @classmethod
     def of_files(
@@ -125,10 +126,12 @@ class Reference:
         """From real images, for samples of `shape` [size, size, channels]."""
         if len(files) < 2:
             raise UserError(f"the {split} split has {len(files)} images, and scores need at least 2; use more data")
-        found = _cached_features(files, shape, extractor, cache_dir)
+        found, skipped = _cached_features(files, shape, extractor, cache_dir)
         mu_s, sigma_s = gaussian_of(found["spatial"]) if "spatial" in found else (None, None)
         statistics = Statistics(*gaussian_of(found["features"]), mu_s, sigma_s, extractor=extractor.name)
-        return cls(extractor, statistics, found["features"], f"{len(found['features'])} real images ({split})")
+        return cls(
+            extractor, statistics, found["features"], f"{len(found['features'])} real images ({split})", skipped
+        )
 
     @classmethod
     def of_statistics(cls, path: Path, extractor_name: str | None, world: World) -> "Reference":

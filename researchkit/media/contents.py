@@ -16,12 +16,12 @@ from ..core.caches import ArrayCache, Chunk, Field
 from ..core.files import checksum
 from .file_lists import FileList
 
-# %% ../../nbs/media/02a_contents.ipynb #a32e0be7
+# %% ../../nbs/media/02a_contents.ipynb #26ab128b
 def stamp_of(files: FileList) -> str:
     """A digest of the files' places, sizes and times."""
     digest = hashlib.sha256()
-    for row in range(len(files)):
-        path = os.path.abspath(files.path(row))
+    for encoded in files.paths.encoded():
+        path = os.path.abspath(os.fsdecode(encoded))
         try:
             status = os.stat(path)
             state = status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ShardWriter', 'write_shard', 'ShardIndex', 'packed_folder']
 
-# %% ../../nbs/media/05_shards.ipynb #1bca000c
+# %% ../../nbs/media/05_shards.ipynb #174aa5cb
 import hashlib
 import io
 import os
@@ -28,6 +28,7 @@ from ..core.files import atomic_file, atomic_folder
 from ..core.locks import exclusive_lock
 from ..core.progress import reporting
 from .file_lists import FileList
+from .fingerprints import Extent
 from .paths import is_litter
 
 # %% ../../nbs/media/05_shards.ipynb #65ba9790
@@ -186,7 +187,7 @@ def _open_shards(paths: Sequence[Path], cache_dir: Path | None) -> list[tuple[_S
             report(done + 1)
     return [found[number] for number in range(len(paths))]
 
-# %% ../../nbs/media/05_shards.ipynb #87d99a6a
+# %% ../../nbs/media/05_shards.ipynb #1db6f37a
 @dataclass(frozen=True, eq=False, repr=False)
 class ShardIndex:
     """The samples of some tar files, numbered in the order of the files."""
@@ -243,6 +244,24 @@ class ShardIndex:
     def extensions(self, index: int) -> list[str]:
         """A sample's extensions, in lower case."""
         return list(self._places(index))
+
+    def member_sizes(self, preferences: Sequence[Sequence[str]]) -> NDArray[np.int64]:
+        """The size of each sample's member with the first of those groups of suffixes that it has; else 0."""
+        found = [np.zeros(0, np.int64)]
+        for shard in self._shards:
+            sizes = np.zeros(len(shard.ends) - 1, np.int64)
+            owners = np.repeat(np.arange(len(sizes)), np.diff(shard.ends[:, 1]))
+            for suffixes in reversed(preferences):
+                fitting = [kind for kind in shard.kinds if f".{kind}".endswith(tuple(suffixes))]
+                for kind in sorted(fitting, key=lambda kind: ("." in kind, kind), reverse=True):
+                    chosen = shard.members[:, 0] == shard.kinds.index(kind)
+                    sizes[owners[chosen]] = shard.members[chosen, 2]
+            found.append(sizes)
+        return np.concatenate(found)
+
+    def extent(self, index: int, extension: str | None) -> Extent:
+        """Where a member's bytes lie; there are none if the sample lacks it."""
+        return Extent(str(self.path(index)), *self._places(index).get(extension or "", (0, 0)))
 
     def read(self, index: int, extension: str) -> bytes:
         """The bytes of one member."""

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Entry', 'Split', 'Data', 'open_splits', 'open_data', 'Statistics', 'statistics_of']
 
-# %% ../../nbs/motion/26_data.ipynb #fc9ef7dc
+# %% ../../nbs/motion/26_data.ipynb #9e4019ac
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +19,13 @@ import numpy as np
 from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
 from ..engine.plans import limited
+from ..engine.runs.trained import limited_splits, split_for_run
 from ..engine.world import World
+from ..media.fingerprints import Contents, Indices
+from ..media.index import SPLITS, TRAIN, VAL, Mask, SampleIndex, Splits, with_validation
 from ..media.paths import as_on_disk
 from .captions import Caption, Reading, Skipped, readings_of
-from .catalogue import Clip, files_of, find_clips
+from .catalogue import Clip, files_of, find_clips, hold_out, index_of
 from .config import DataSettings, MotionConfig
 from .decoding import LAYOUTS, layout_with
 from .features import pooled_std
@@ -97,7 +101,7 @@ def _usable(clips: Sequence[Clip], store: Store | HeldStore, settings: DataSetti
         split.skipped.append((str(clip.path), problem))
     return split
 
-# %% ../../nbs/motion/26_data.ipynb #9949e425
+# %% ../../nbs/motion/26_data.ipynb #d07d5b85
 @dataclass(frozen=True)
 class Data:
     """Splits, and what was found out on opening them."""
@@ -105,7 +109,7 @@ class Data:
     splits: dict[str, Split]
     settled: dict[str, Any]  # the representation and the frame rate
     unlisted: Skipped  # what never became a clip
-    hashed: bool = False
+    sample_splits: Splits | None = None
 
     @property
     def skipped(self) -> Skipped:
@@ -121,18 +125,19 @@ class Data:
         return self.splits[split]
 
 
-def open_splits(
-    clips: dict[str, list[Clip]], settings: DataSettings, limit: int | None, cache_dir: Path | None, world: World
-) -> Data:
-    """Read at most `limit` clips of each split."""
-    clips = {name: [some[number] for number in limited(len(some), limit)] for name, some in clips.items()}
+def open_splits(clips: dict[str, list[Clip]], settings: DataSettings, cache_dir: Path | None, world: World) -> Data:
+    """Read the clips of each split."""
     stores = {name: Store(some, capture_reader(settings), cache_dir, world) for name, some in clips.items()}
     settled = _settled(settings, list(stores.values()))
     return Data(
         {name: _usable(clips[name], stores[name], settings.updated(settled)) for name in clips}, settled, []
     )
 
-# %% ../../nbs/motion/26_data.ipynb #04e42d33
+# %% ../../nbs/motion/26_data.ipynb #e16e1dc0
+def _every_nth(index: SampleIndex, rows: Indices, share: float) -> Mask:
+    return np.array([int((place + 1) * share) > int(place * share) for place in range(len(rows))], bool)
+
+# %% ../../nbs/motion/26_data.ipynb #7e9389d3
 def _held(dataset: Any, config: MotionConfig) -> Data:
     arrays, clips = [], []
     for number in limited(len(dataset), config.limit).tolist():
@@ -145,34 +150,36 @@ def _held(dataset: Any, config: MotionConfig) -> Data:
         arrays.append(np.asarray(pair[0], np.float32))
         clips.append(Clip(str(number), Path(f"dataset[{number}]"), captions, folder=Path("dataset")))
     settled = _settled(config, [store := HeldStore(arrays)])
-    whole, share = _usable(clips, store, config.updated(settled)), config.val_share
-    held = [int((place + 1) * share) > int(place * share) for place in range(len(whole))]
+    whole = _usable(clips, store, config.updated(settled))
+    names = [str(entry.clip.path) for entry in whole.entries].__getitem__
+    contents = Contents.of([hashlib.sha256(arrays[entry.row].tobytes()).digest() for entry in whole.entries])
+    index = SampleIndex.of(names, names, np.full(len(whole), TRAIN), contents)
+    divided = split_for_run(index, config, config.val_share, _every_nth)
     splits = {
-        name: Split(
-            [entry for entry, out in zip(whole.entries, held, strict=True) if out == (name == "val")], store, []
-        )
-        for name in ("train", "val")
+        name: Split([whole.entries[row] for row in divided.rows[name]], store, []) for name in ("train", "val")
     }
-    return Data(splits, settled, whole.skipped)
+    return Data(splits, settled, whole.skipped, divided)
 
-
+# %% ../../nbs/motion/26_data.ipynb #d13a9828
 def open_data(config: MotionConfig, world: World, dataset: Any = None, with_test: bool = False) -> Data:
     """What a run trains and validates on."""
     if dataset is not None:
         return _held(dataset, config)
     if not config.data:
         raise UserError("no data was given; add --data with a HumanML3D folder, or a folder with a captions.csv")
-    unsplit = config.updated({"val_share": 0})
-    found = find_clips(config.data, unsplit if config.val_data else config)
-    clips = {name: found.split(name) for name in ("train", "val", "test")[: 2 + with_test]}
+    found = find_clips(config.data, config)
+    clips, skipped = found.clips, found.skipped
+    index = index_of(clips, config.cache_dir, config.reader_version)
     if config.val_data:
-        other = find_clips(config.val_data, unsplit)
-        clips["val"], found.skipped = (
-            other.split("val") or other.split("train") or other.clips,
-            found.skipped + other.skipped,
-        )
-    data = open_splits(clips, config, config.limit, config.cache_dir, world)
-    return replace(data, unlisted=found.skipped, hashed=found.hashed)
+        other = find_clips(config.val_data, config)
+        theirs = index_of(other.clips, reader_version=config.reader_version)
+        chosen = next((theirs.given == split for split in (VAL, TRAIN) if split in theirs.given), theirs.given >= 0)
+        index = with_validation(index, theirs, chosen)
+        clips, skipped = clips + other.clips, skipped + other.skipped
+    divided = limited_splits(split_for_run(index, config, config.val_share, partial(hold_out, clips)), config.limit)
+    names = SPLITS if with_test else SPLITS[:2]
+    by_split: dict[str, list[Clip]] = {name: [clips[row] for row in divided.rows[name]] for name in names}
+    return replace(open_splits(by_split, config, config.cache_dir, world), unlisted=skipped, sample_splits=divided)
 
 # %% ../../nbs/motion/26_data.ipynb #1abaaca8
 def _sums(split: Split, channels: int, gram: bool, world: World) -> dict[str, Array]:

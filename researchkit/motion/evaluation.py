@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Pair', 'generate_pairs', 'Judge', 'plain_name', 'score', 'evaluate']
 
-# %% ../../nbs/motion/30_evaluation.ipynb #6820c218
+# %% ../../nbs/motion/30_evaluation.ipynb #069acf36
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,12 +20,10 @@ from ..core.errors import UserError
 from ..core.files import atomic_file
 from ..core.progress import tracked
 from ..core.randomness import keyed_rng, keyed_seed
-from ..engine.opening import refuse_inside_data
+from ..engine.verbs.evaluate import Scores, eval_rows, run_eval, split_for_eval
 from ..engine.world import World
-from ..media.splits import NOTHING_HELD_OUT
-from ..media.tables import write_table
 from .captions import runs_of
-from .catalogue import Clip, find_clips
+from .catalogue import find_clips, hold_out, index_of
 from .config import EvalOptions
 from .data import Split, open_splits
 from .features import encode
@@ -185,14 +184,18 @@ def score(
         scores |= {} if half is None else {f"{name}_ci95": half}
     return scores | {"extractor": "t2m" if evaluator else "kinematic"}, first
 
-# %% ../../nbs/motion/30_evaluation.ipynb #11357903
+# %% ../../nbs/motion/30_evaluation.ipynb #953325ee
 def _protocol(
-    model: MotionModel, options: EvalOptions, evaluator: Evaluator | None, rows: Sequence[dict[str, Any]]
+    model: MotionModel,
+    split: str,
+    options: EvalOptions,
+    evaluator: Evaluator | None,
+    rows: Sequence[dict[str, Any]],
 ) -> str:
     sampler = model.sampler(options)
     words = [
         "T2M evaluator" if evaluator else "kinematic FID, not comparable with published FID",
-        f"{options.split} clips, cropped to {model.description['window_length']} frames",
+        f"{split} clips, cropped to {model.description['window_length']} frames",
         f"guidance {', '.join(f'{scale:g}' for scale in sampler.scales)}",
         f"{sampler.clock.steps} steps, context {sampler.context}",
         *(f"{name} {value:g}" for name in ("churn", "smoothing") if (value := getattr(options, name))),
@@ -208,26 +211,27 @@ def evaluate(model: MotionModel, options: EvalOptions, world: World) -> dict[str
     """Carry out the `eval` verb."""
     if not options.data:
         raise UserError("no data was given; add --data with a HumanML3D folder, or a folder with a captions.csv")
-    for written in filter(None, (options.per_sample, options.clips, options.cache_dir)):
-        refuse_inside_data(written, options.data)
     if wrong := [folder for folder in options.beside if not (options.clips and folder.is_dir())]:
         raise UserError(f"--beside {wrong[0]} must be a folder of features files, and needs --clips")
     evaluator = Evaluator(options.evaluator).to(world.device) if options.evaluator else None
     settings = model.data_settings(options.joint_map, options.up_axis)
     found = find_clips(options.data, settings)
-    unsplit = options.split == "val" and not found.split("val") and not settings.val_share
-    clips: dict[str, list[Clip]] = {options.split: found.split("train" if unsplit else options.split)}
-    data = replace(open_splits(clips, settings, options.limit, options.cache_dir, world), unlisted=found.skipped)
-    if not clips[options.split] and found.clips:
-        raise UserError(f"{options.data[0]} has no {options.split} clips; try --split all")
-    scores, rows = score(model, split := data.require(options.split, options.data), options, world, evaluator)
-    if path := options.per_sample:
+    if not found.clips:
+        listed = "".join(f"\n  {where}: {why}" for where, why in found.skipped[:10])
+        raise UserError(f"no usable clips in {options.data[0]}{listed}")
+    index = index_of(found.clips, options.cache_dir)
+    splits = split_for_eval(index, model, settings.val_share, partial(hold_out, found.clips))
+    chosen = eval_rows(splits, options.split, model, options, whole=not settings.val_share)
+    clips = {chosen.split: [found.clips[row] for row in chosen.rows]}
+    data = replace(open_splits(clips, settings, options.cache_dir, world), unlisted=found.skipped)
+    split = data.require(chosen.split, options.data)
+
+    def scores() -> Scores:
+        values, rows = score(model, split, options, world, evaluator)
         columns = ["caption", "frames", *(prefix + name for prefix in ("", "gt_") for name in _PER_CLIP)]
         table = [[split.entries[row["number"]].clip.name, *(row[name] for name in columns)] for row in rows]
-        world.on_main(lambda: write_table(path, ["clip", *columns], table))
-    return scores | {
-        "samples": len(rows),
-        "repeats": options.repeats,
-        "protocol": _protocol(model, options, evaluator, rows) + (f"; {NOTHING_HELD_OUT}" if unsplit else ""),
-        "skipped": [{"path": where, "reason": why} for where, why in data.skipped],
-    }
+        protocol = _protocol(model, chosen.split, options, evaluator, rows)
+        values["repeats"] = options.repeats
+        return Scores(values, protocol, len(rows), data.skipped, ["clip", *columns], table)
+
+    return run_eval(scores, chosen.narrowed(chosen.rows[[entry.row for entry in split.entries]]), options, world)

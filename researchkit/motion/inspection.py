@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clips_picture', 'inspect_data', 'write_humanml3d']
 
-# %% ../../nbs/motion/33_inspection.ipynb #46d97be1
+# %% ../../nbs/motion/33_inspection.ipynb #27ec0283
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +17,7 @@ from ..core.errors import UserError
 from ..core.files import atomic_folder
 from ..engine.plans import limited
 from ..engine.recipe import Inspection, Picture
+from ..engine.verbs.inspect import Measured, inspect_splits, spread
 from .data import Data, Split, Statistics
 from .decoding import decode
 from .drawing import stills
@@ -32,11 +33,7 @@ def clips_picture(clips: Iterable[tuple[Array, Iterable[str]]], rest: Array) -> 
     ]
     return labelled_rows([row for row, _ in rows], [words or "(no text)" for _, words in rows])
 
-# %% ../../nbs/motion/33_inspection.ipynb #b4b37f34
-def _spread(values: list[float]) -> dict[str, float]:
-    return dict(zip(("min", "median", "max"), np.percentile(values, [0, 50, 100]).round(2).tolist(), strict=True))
-
-
+# %% ../../nbs/motion/33_inspection.ipynb #b3e436f5
 def _capture_facts(splits: Iterable[Split]) -> dict[str, Any]:
     captures = [
         split.store.reader.read(entry.clip.path)
@@ -48,29 +45,35 @@ def _capture_facts(splits: Iterable[Split]) -> dict[str, Any]:
         return {}
     counted = {"units": "unit", "up_axes": "up", "capture_rates": "fps"}
     facts = {name: dict(Counter(str(getattr(one, field)) for one in captures)) for name, field in counted.items()}
-    return facts | {"body_height": _spread([capture.height for capture in captures])}
+    return facts | {"body_height": spread([capture.height for capture in captures])}
 
 
 def inspect_data(data: Data, rest: Array) -> Inspection:
     """A report on all splits, with a few clips drawn."""
-    clips = [(split, number) for split in data.splits.values() for number in range(len(split))]
-    entries = [split.entries[number] for split, number in clips]
-    facts = {name: len(split) for name, split in data.splits.items()} | data.settled
-    if not clips:
-        return Inspection(0, data.skipped, facts, None)
-    frames = [float(split.store.frames[split.entries[number].row]) for split, number in clips]
-    facts |= {
-        "data_sets": dict(Counter(str(entry.clip.folder) for entry in entries)),
-        "frames": _spread(frames),
-        "minutes": round(sum(frames) / data.settled["fps"] / 60, 1),
-        "distinct_captions": len({caption.text for entry in entries for caption in entry.clip.captions}),
-        "clips_with_segments": sum(len(entry.readings[0].runs) > 1 for entry in entries),
-    }
-    chosen = [(clips[n][0].features(clips[n][1]), entries[n].readings[0]) for n in limited(len(clips), 8)]
-    shown = [(features[reading.start :][: reading.frames], reading.prompts()) for features, reading in chosen]
-    return Inspection(
-        len(clips), data.skipped, facts | _capture_facts(data.splits.values()), clips_picture(shown, rest)
-    )
+
+    def measure(name: str, number: int) -> Measured:
+        split = data.splits[name]
+        clip, row, (reading, *_) = split.entries[number]
+        numbers = {"frames": split.store.frames[row]}
+        tags = {"data_sets": str(clip.folder), "segments": len(reading.runs) > 1}
+        if number not in shown[name]:
+            return Measured(numbers, tags)
+        joints = decode(split.features(number)[reading.start :][: reading.frames], rest=rest)
+        words = " | ".join(dict.fromkeys(text for text, _ in reading.runs)) or "(no text)"
+        return Measured(numbers, tags, caption=words, pictures=list(stills(joints)))
+
+    sizes = {name: len(split) for name, split in data.splits.items()}
+    shown = {name: limited(size, 6 if name == "train" else 1).tolist() for name, size in sizes.items()}
+    tally = inspect_splits(sizes, measure, threads=0)
+    facts = sizes | data.settled | tally.facts()
+    if tally.samples:
+        clips = [entry.clip for split in data.splits.values() for entry in split.entries]
+        facts["data_sets"] = dict(tally.tags["data_sets"])
+        facts["minutes"] = round(float(sum(tally.numbers["frames"])) / data.settled["fps"] / 60, 1)
+        facts["distinct_captions"] = len({caption.text for clip in clips for caption in clip.captions})
+        facts["clips_with_segments"] = tally.tags["segments"][True]
+        facts |= _capture_facts(data.splits.values())
+    return Inspection(tally.samples, data.skipped + tally.skipped, facts, tally.picture())
 
 # %% ../../nbs/motion/33_inspection.ipynb #39dc9946
 def write_humanml3d(data: Data, statistics: Statistics, out: Path) -> int:

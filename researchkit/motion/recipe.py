@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_assets', 'MotionRecipe']
 
-# %% ../../nbs/motion/35_recipe.ipynb #a4c01956
+# %% ../../nbs/motion/35_recipe.ipynb #1588b5a7
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed
 from ..engine.loader import Batch, MicroBatch
-from ..engine.logs import log
 from ..engine.measuring import shaped, with_metrics
 from ..engine.plans import limited
 from ..engine.recipe import Companion, Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.world import World
 from ..engine.wrapper import Term, Wrapper
 from ..layers.pretrained import find_model
+from ..media.index import Skipped, Splits
 from ..media.paths import expand_paths
 from . import convert
 from .config import PRESETS, EvalOptions, ImportOptions, MotionConfig, PredictOptions
@@ -119,7 +119,7 @@ class _Swappable(Denoising):
         terms, clips = super().forward(micro_batch), micro_batch["samples"]
         return with_metrics(terms, self.metrics, clips["weight"], *self.judged, clips["scored"])
 
-# %% ../../nbs/motion/35_recipe.ipynb #d4451cdf
+# %% ../../nbs/motion/35_recipe.ipynb #4cc228e6
 class _MotionData(Recipe[MotionConfig]):
     def __init__(self, config: MotionConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
@@ -133,11 +133,14 @@ class _MotionData(Recipe[MotionConfig]):
 
     def prepare(self) -> dict[str, Any]:
         channels = len(self.statistics.mean)
-        if (skipped := self.data.skipped) and self.world.is_main:
-            listed = "".join(f"\n  {path}: {reason}" for path, reason in skipped[:5])
-            log.warning("left out: %d (the inspect verb lists them all)%s", len(skipped), listed)
         sizes = {name: len(split) for name, split in self.data.splits.items()}
-        return sizes | self.data.settled | {"channels": channels, "left_out": len(skipped)}
+        return sizes | self.data.settled | {"channels": channels, "left_out": len(self.data.skipped)}
+
+    def sample_splits(self) -> Splits | None:
+        return self.data.sample_splits
+
+    def left_out(self) -> Skipped:
+        return self.data.skipped
 
     def write_prepared(self) -> dict[str, Any]:
         facts, out = self.prepare(), self.config.out
@@ -187,7 +190,8 @@ class MotionRecipe(_MotionData):
         return open_encoder(str(self.config.text_encoder), self.config.text_bf16)
 
     def describe_model(self) -> dict[str, Any]:
-        config = self.config if self.data.hashed else replace(self.config, val_share=0.0)
+        splits = self.data.sample_splits
+        config = self.config if splits and splits.hashed else replace(self.config, val_share=0.0)
         return describe(config, LAYOUTS[str(config.representation)].channels, self.text_encoder.width, self.rest)
 
     @classmethod

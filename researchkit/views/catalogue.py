@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Catalogue', 'find_scenes']
 
-# %% ../../nbs/views/09_catalogue.ipynb #bf16fe83
+# %% ../../nbs/views/09_catalogue.ipynb #bba4032f
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 
 from ..core.errors import Unreadable, UserError
 from ..media.file_lists import FileList
-from ..media.images import IMAGE_SUFFIXES
+from ..media.fingerprints import Contents, Extent
+from ..media.images import IMAGE_SUFFIXES, suffixes_for
+from ..media.index import SPLITS, UNUSED, Mask, SampleIndex, SplitName, split_in, split_named
 from researchkit.media.paths import (
     Folder,
     add_file,
@@ -29,11 +31,10 @@ from researchkit.media.paths import (
     walk,
 )
 from ..media.shards import ShardIndex, packed_folder
-from ..media.splits import split_in, split_named
 from ..media.video import VIDEO_SUFFIXES, Video
 from .scenes import Film, Photos, Scene
 
-# %% ../../nbs/views/09_catalogue.ipynb #025b2ad0
+# %% ../../nbs/views/09_catalogue.ipynb #20f79f1d
 _SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".tar"}
 _Skipped = list[tuple[str, str]]
 
@@ -46,7 +47,7 @@ def _prefixes(trees: Sequence[Folder]) -> list[str]:
     return ["/".join(parts[-depth:]) + "/" for parts in paths]
 
 
-def _trees(patterns: Sequence[str | Path], ignored: _Skipped) -> list[tuple[str, Folder]]:
+def _trees(patterns: Sequence[str | Path], suffixes: Sequence[str], ignored: _Skipped) -> list[tuple[str, Folder]]:
     """What each path holds, with the prefix of its names."""
     paths = [path.absolute() for path in expand_paths(patterns, shards=True)]
     folders = {path for path in paths if path.is_dir()}
@@ -55,9 +56,9 @@ def _trees(patterns: Sequence[str | Path], ignored: _Skipped) -> list[tuple[str,
         if not folders.isdisjoint(path.parents) or (len(paths) > 1 and is_litter(path.name)):
             continue
         if path in folders:
-            trees.append(walk(path, _SUFFIXES, ignored))
+            trees.append(walk(path, suffixes, ignored))
         else:
-            add_file(loose.setdefault(path.parent, Folder(path.parent)), path, _SUFFIXES, ignored)
+            add_file(loose.setdefault(path.parent, Folder(path.parent)), path, suffixes, ignored)
     if len(trees) == 1 and not loose:
         while not trees[0].sizes and len(trees[0].folders) == 1 and not split_named(trees[0].folders[0].name):
             trees = trees[0].folders
@@ -73,16 +74,20 @@ def _folders(prefix: str, folder: Folder) -> Iterator[tuple[str, Folder]]:
     for child in folder.folders:
         yield from _folders(f"{prefix}{child.name}/", child)
 
-# %% ../../nbs/views/09_catalogue.ipynb #cef6d22f
-def _film_in(shards: ShardIndex, sample: int) -> Film:
+# %% ../../nbs/views/09_catalogue.ipynb #d7e964d3
+def _video_member(shards: ShardIndex, sample: int) -> str | None:
     present = sorted(shards.extensions(sample), key=lambda extension: extension != "video.mpg")
-    for extension in present:
-        if f".{extension}".endswith(VIDEO_SUFFIXES):
-            return Film(Video(shards.read(sample, extension), shards.name(sample)))
+    return next((extension for extension in present if f".{extension}".endswith(VIDEO_SUFFIXES)), None)
+
+
+def _film_in(shards: ShardIndex, sample: int) -> Film:
+    if member := _video_member(shards, sample):
+        return Film(Video(shards.read(sample, member), shards.name(sample)))
+    present = shards.extensions(sample)
     advice = "; if this is a packed folder, unpack it" * bool(packed_folder([shards.path(sample)]))
     raise Unreadable(shards.name(sample), f"the sample has no video, only {', '.join(present)}{advice}")
 
-# %% ../../nbs/views/09_catalogue.ipynb #a8567ec8
+# %% ../../nbs/views/09_catalogue.ipynb #a0ebd4d0
 @dataclass(frozen=True, eq=False)
 class Catalogue:
     """Scenes by number: photo folders, then videos, then the shards' samples."""
@@ -91,7 +96,7 @@ class Catalogue:
     files: FileList  # all photos, scene by scene, then the videos and the shards
     photo_starts: NDArray[np.int64]  # where in `files` each photo folder begins, and where the last ends
     shards: ShardIndex
-    shard_splits: Sequence[str | None]  # what the name of each shard says
+    shard_splits: Sequence[SplitName | None]  # what the name of each shard says
     ignored: _Skipped
 
     def __len__(self) -> int:
@@ -109,26 +114,43 @@ class Catalogue:
         sample = row - (len(self) - len(self.shards))
         return str(self.scenes.path(row)) if sample < 0 else self.shards.name(sample)
 
-    def split(self, row: int) -> str:
+    def split(self, row: int) -> SplitName:
         """The split that a scene's shard or folders name; `train` if they name none."""
         shard, parts = self.scenes.labels[row], self.scenes.name(row).split("/")
-        return (shard >= 0 and self.shard_splits[shard]) or next(filter(None, map(split_named, parts)), "train")
+        named = self.shard_splits[shard] if shard >= 0 else None
+        return named or next(filter(None, map(split_named, parts)), None) or "train"
+
+    def _video_in_shard(self, sample: int) -> Extent:
+        return self.shards.extent(sample, _video_member(self.shards, sample))
+
+    def index(self, usable: Mask, cache_dir: Path | None = None) -> SampleIndex:
+        """A source for each scene, which owns its photos or its video."""
+        albums, loose = len(self.photo_starts) - 1, len(self) - len(self.shards)
+        owners = np.concatenate(
+            [np.repeat(np.arange(albums), np.diff(self.photo_starts)), range(albums, len(self))]
+        )
+        files = Contents.of_files(self.files, cache_dir)
+        files = replace(files, sizes=files.sizes[: self.photo_starts[-1] + loose - albums])  # without the shards
+        packed = Contents(self.shards.member_sizes([VIDEO_SUFFIXES]), self._video_in_shard)
+        given = np.where(usable, [SPLITS.index(self.split(row)) for row in range(len(self))], UNUSED)
+        index = SampleIndex.of(self.scenes.name, self.location, given, Contents.joined([files, packed]))
+        return replace(index, owners=owners.astype(np.int64), overlap=0.5)
 
     def identity(self) -> dict[str, Any]:
         """What a copy of the data shares with it."""
         return {f"file_{name}": value for name, value in self.files.identity().items() if name != "samples"}
 
-# %% ../../nbs/views/09_catalogue.ipynb #3134ebe0
-def find_scenes(patterns: Sequence[str | Path], cache_dir: Path | None = None) -> Catalogue:
+# %% ../../nbs/views/09_catalogue.ipynb #da48703e
+def find_scenes(
+    patterns: Sequence[str | Path], cache_dir: Path | None = None, reader_version: int = 2
+) -> Catalogue:
     """The scenes in some files, folders or globs."""
     if not patterns:
         raise UserError("no data was given; name videos, folders of photos or tar shards with --data")
     ignored: _Skipped = []
     albums, photos, videos, tars = (list[tuple[str, str, int, int]]() for _ in range(4))
-    starts = [0]
-    for prefix, folder in sorted(
-        (p for tree in _trees(patterns, ignored) for p in _folders(*tree)), key=lambda p: p[0]
-    ):
+    starts, trees = [0], _trees(patterns, suffixes_for(reader_version, _SUFFIXES), ignored)
+    for prefix, folder in sorted((p for tree in trees for p in _folders(*tree)), key=lambda p: p[0]):
         for name in sorted(folder.sizes, key=natural_key):
             suffix = os.path.splitext(name)[1].lower()
             kind = tars if suffix == ".tar" else videos if suffix in VIDEO_SUFFIXES else photos

@@ -5,29 +5,27 @@
 # %% auto #0
 __all__ = ['Task', 'Outcome', 'carried_over', 'Scorer', 'evaluate']
 
-# %% ../../nbs/views/16_evaluation.ipynb #58851b3f
+# %% ../../nbs/views/16_evaluation.ipynb #4145024b
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import Unreadable, UserError
-from ..core.progress import tracked
-from ..engine.opening import refuse_inside_data
+from ..engine.verbs.evaluate import Scores, Selection, eval_rows, map_samples, run_eval, split_for_eval
 from ..engine.world import World
-from ..media.splits import NOTHING_HELD_OUT
-from ..media.tables import write_table
+from ..media.index import Skipped
 from ..media.video import VIDEO_SUFFIXES
 from .camera_files import read_index, true_poses
 from .cameras import Cameras
 from .clips import ClipSampler
 from .config import EvalOptions
-from .data import Split, open_scenes, require_scenes
+from .data import Split, hold_out, open_scenes
 from .frames import Size
 from .metrics import load_lpips, pose_accuracy, pose_errors, psnr, shift_r2, ssim, trivial_guesses
 from .synthesizer import Synthesizer
@@ -159,28 +157,6 @@ def _second_round(scorer: Scorer, outcome: Outcome, baseline: str) -> Outcome:
             outcome.scores[name] = psnr(painted, frames[-len(painted) :]).tolist()
     return outcome
 
-# %% ../../nbs/views/16_evaluation.ipynb #cf317735
-_T = TypeVar("_T")
-
-
-def _shared_out(
-    work: Callable[[_T], Outcome], items: Sequence[_T], world: World, label: str, skipped: list[tuple[str, str]]
-) -> list[Outcome]:
-    def mine() -> list[Outcome | Unreadable]:
-        share, results = items[world.rank :: world.size], list[Outcome | Unreadable]()
-        for item in tracked(share, len(share), label) if world.is_main else share:
-            try:
-                results.append(work(item))
-            except Unreadable as error:
-                results.append(error)
-        return results
-
-    results = [result for part in world.together(mine) for result in part]
-    skipped += sorted((error.path, error.reason) for error in results if isinstance(error, Unreadable))
-    if not (outcomes := [result for result in results if isinstance(result, Outcome)]):
-        raise UserError("no scene could be scored:" + "".join(f"\n  {path}: {why}" for path, why in skipped[-10:]))
-    return sorted(outcomes, key=lambda outcome: outcome.task.scene)
-
 # %% ../../nbs/views/16_evaluation.ipynb #9eff7eb0
 def _mean(lists: Iterable[list[float]]) -> float | None:
     values = [value for part in lists for value in part]
@@ -214,13 +190,12 @@ def _geometry(outcomes: list[Outcome]) -> dict[str, Any]:
         "geometry": f"PSNR is no proof of geometry, as cameras can carry content; {verdict}",
     }
 
-# %% ../../nbs/views/16_evaluation.ipynb #97f77fb0
+# %% ../../nbs/views/16_evaluation.ipynb #cb0f44a3
 def _named_twins(options: EvalOptions, scenes: Split, world: World) -> tuple[Split | None, dict[int, int]]:
     """The scenes of `--twins`, and which of them goes with each of `scenes`."""
     if not options.twins:
         return None, {}
-    found = open_scenes(options.twins, ClipSampler(2, 1), 0, options.cache_dir, world)
-    twins = require_scenes(found, "all", options.twins)
+    twins = open_scenes(options.twins, ClipSampler(2, 1), options.cache_dir, world).usable(options.twins)
     places = {twins.name(place): place for place in range(len(twins))}
     if not (pairs := {n: places[scenes.name(n)] for n in range(len(scenes)) if scenes.name(n) in places}):
         raise UserError(
@@ -228,76 +203,80 @@ def _named_twins(options: EvalOptions, scenes: Split, world: World) -> tuple[Spl
         )
     return twins, pairs
 
-# %% ../../nbs/views/16_evaluation.ipynb #8f804474
-def _plan(
-    model: Synthesizer, options: EvalOptions, world: World
-) -> tuple[Split, Callable[[int], Task], str, list[Any]]:
-    """The scenes, each one's task, the protocol in words, and the scenes that were set aside."""
+# %% ../../nbs/views/16_evaluation.ipynb #483b4958
+class _Plan(NamedTuple):
+    chosen: Selection
+    scenes: Split
+    task_of: Callable[[int], Task]
+    protocol: str
+    skipped: Skipped
+
+# %% ../../nbs/views/16_evaluation.ipynb #a14e06d4
+def _plan(model: Synthesizer, options: EvalOptions, world: World) -> _Plan:
     trained = model.description
     inputs, fps = options.inputs or trained["num_frames"] - 1, options.fps or trained["fps"]
     clips = ClipSampler(inputs + options.targets, fps, trained["photo_stride"])
     # The split depends on which scenes were usable in training, and so must be made by the same rules.
     usual = ClipSampler(trained["num_frames"], trained["fps"], trained["photo_stride"], trained["short_clips"])
-    whole = options.index or options.split == "all"
-    data = open_scenes(
-        options.data, ClipSampler(2, fps) if whole else usual, trained["val_share"], options.cache_dir, world
-    )
-    if unsplit := data.hashed and not trained.get("hashed", True) and not whole and options.split != "test":
-        rows = np.union1d(data.splits["train"].rows, data.splits["val"].rows)
-        data.splits[options.split] = replace(data.splits["all"], rows=rows)
-    scenes = require_scenes(data, "all" if whole else options.split, options.data)
+    rules = ClipSampler(2, fps) if options.index or options.split == "all" else usual
+    found = open_scenes(options.data, rules, options.cache_dir, world)
+    usable = found.usable(options.data)
+    splits = split_for_eval(found.sample_index, model, trained["val_share"], hold_out)
+    skipped = found.skipped + found.catalogue.ignored
     if not options.index:
-        scenes = scenes.limited(options.limit)
-        words = f"{options.split} scenes; {options.targets} of {clips.num_frames} frames at {fps:g} fps held out"
-        words += f"; {NOTHING_HELD_OUT}" if unsplit and options.split == "val" else ""
-        return scenes, lambda number: _middle_task(scenes, number, clips, options.targets), words, data.skipped
+        chosen = eval_rows(splits, options.split, model, options, whole=not trained.get("hashed", True))
+        scenes = found.scenes(chosen.rows)
+        words = f"{chosen.split} scenes; {options.targets} of {clips.num_frames} frames at {fps:g} fps held out"
+        return _Plan(chosen, scenes, lambda n: _middle_task(scenes, n, clips, options.targets), words, skipped)
     index = read_index(options.index)
-    keys = [next((alias for alias in _aliases(scenes.name(n)) if alias in index), "") for n in range(len(scenes))]
-    by_row = {int(row): index[key] for row, key in zip(scenes.rows, keys, strict=True) if key}
+    keys = [next((alias for alias in _aliases(usable.name(n)) if alias in index), "") for n in range(len(usable))]
+    by_row = {int(row): index[key] for row, key in zip(usable.rows, keys, strict=True) if key}
     if not by_row:
-        raise UserError(f"{options.index} names none of the scenes in {options.data[0]}, such as {scenes.name(0)}")
-    listed = replace(scenes, rows=np.array(list(by_row))).limited(options.limit)
+        raise UserError(f"{options.index} names none of the scenes in {options.data[0]}, such as {usable.name(0)}")
+    splits = replace(splits, rows=splits.rows | {"test": np.array(list(by_row))})
+    chosen = eval_rows(splits, "test", model, options)
     words = f"the frames in {options.index.name}, for {len(by_row)} of its {len(index)} scenes"
-    return listed, lambda number: Task(number, *by_row[listed.rows[number]]), words, data.skipped
+    return _Plan(chosen, found.scenes(chosen.rows), lambda n: Task(n, *by_row[chosen.rows[n]]), words, skipped)
 
-# %% ../../nbs/views/16_evaluation.ipynb #94d2f2aa
-@torch.no_grad()
-def evaluate(model: Synthesizer, options: EvalOptions, world: World) -> dict[str, Any]:
-    """Carry out the `eval` verb."""
-    for written in filter(None, (options.per_sample, options.cache_dir)):
-        refuse_inside_data(written, options.data + options.twins)
-    size = model.size(options.image_size)
-    scenes, task_of, protocol, skipped = _plan(model, options, world)
+# %% ../../nbs/views/16_evaluation.ipynb #adad6ddb
+def _scores(model: Synthesizer, plan: _Plan, options: EvalOptions, world: World) -> Scores:
+    size, scenes = model.size(options.image_size), plan.scenes
     lpips = load_lpips(options.lpips, world.device) if min(size) >= 16 else None
     scorer = Scorer(model, scenes, size, {"psnr": psnr, "ssim": ssim} | ({"lpips": lpips} if lpips else {}))
     twins, twin_of = _named_twins(options, scenes, world)
 
     def first(number: int) -> Outcome:
-        outcome = _first_round(scorer, task_of(number))
+        outcome = _first_round(scorer, plan.task_of(number))
         if number in twin_of:
             outcome.twin = scorer.estimate(scorer.frames(outcome.task._replace(scene=twin_of[number]), twins))[0]
         return outcome
 
-    outcomes = _shared_out(first, range(len(scenes)), world, "painting", skipped)
+    outcomes, unreadable = map_samples(first, range(len(scenes)), world, "painting")
     baseline = max(outcomes[0].guesses, key=lambda name: sum(sum(outcome.guesses[name]) for outcome in outcomes))
     _pair_up(outcomes)
-    outcomes = _shared_out(
-        lambda o: _second_round(scorer, o, baseline), outcomes, world, "carrying poses over", skipped
+    outcomes, more = map_samples(
+        lambda one: _second_round(scorer, one, baseline), outcomes, world, "carrying poses over"
     )
     rows = [
         [scenes.name(o.task.scene), frame, *(o.scores[name][n] if name in o.scores else "" for name in _COLUMNS)]
         for o in outcomes
         for n, frame in enumerate(o.task.targets)
     ]
-    if path := options.per_sample:
-        world.on_main(lambda: write_table(path, ["scene", "frame", *_COLUMNS], rows))
     state = "" if model.description["uses_state"] else "; this model was trained without state, and is given none"
-    return {
+    values = {
         **{name: _mean(outcome.scores.get(name, []) for outcome in outcomes) for name in _COLUMNS},
         "baseline": baseline,
         **_geometry(outcomes),
         "scenes": len(outcomes),
         "views": len(rows),
-        "protocol": f"{protocol}; {size[1]} × {size[0]} pixels; joint cameras; mean over views{state}",
-        "skipped": [{"path": path, "reason": reason} for path, reason in skipped],
     }
+    protocol = f"{plan.protocol}; {size[1]} × {size[0]} pixels; joint cameras; mean over views{state}"
+    skipped = plan.skipped + unreadable + more
+    return Scores(values, protocol, len(outcomes), skipped, ["scene", "frame", *_COLUMNS], rows)
+
+# %% ../../nbs/views/16_evaluation.ipynb #a164dcf0
+@torch.no_grad()
+def evaluate(model: Synthesizer, options: EvalOptions, world: World) -> dict[str, Any]:
+    """Carry out the `eval` verb."""
+    plan = _plan(model, options, world)
+    return run_eval(lambda: _scores(model, plan, options, world), plan.chosen, options, world)

@@ -5,27 +5,18 @@
 # %% auto #0
 __all__ = ['inspect_scenes']
 
-# %% ../../nbs/views/18_inspection.ipynb #27df2c49
-from collections import Counter
-from typing import Any
-
+# %% ../../nbs/views/18_inspection.ipynb #270ebc93
 import numpy as np
 
 from ..core.errors import Unreadable
-from ..core.progress import tracked
 from ..core.randomness import keyed_rng
 from ..engine.recipe import Inspection
-from ..show.grids import labelled_rows
+from ..engine.verbs.inspect import Measured, inspect_splits
 from .camera_files import true_poses
 from .config import ViewsConfig
 from .data import Data, clip_sampler
 from .frames import to_pixels
 from .scenes import Scene
-
-# %% ../../nbs/views/18_inspection.ipynb #0f9ae58e
-def _spread(values: list[float]) -> dict[str, float]:
-    low, median, high = np.percentile(values, [0, 50, 100]).round(2).tolist()
-    return {"min": low, "median": median, "max": high}
 
 # %% ../../nbs/views/18_inspection.ipynb #f3775c99
 def _has_cameras(scene: Scene, skipped: list[tuple[str, str]]) -> bool:
@@ -35,33 +26,31 @@ def _has_cameras(scene: Scene, skipped: list[tuple[str, str]]) -> bool:
         skipped.append((error.path, error.reason))
         return False
 
-# %% ../../nbs/views/18_inspection.ipynb #345519e2
+# %% ../../nbs/views/18_inspection.ipynb #27724130
 def inspect_scenes(data: Data, config: ViewsConfig) -> Inspection:
     """Counts, lengths, sizes and rates of all splits, with a clip of each of the first scenes."""
-    clips, skipped, shown = clip_sampler(config), data.skipped + data.ignored, dict[str, Any]()
-    counts: Counter[str] = Counter()
-    values: dict[str, list[float]] = {name: [] for name in ("frames", "height", "width", "fps")}
-    for split, scenes in data.splits.items():
-        for number in (
-            tracked(range(len(scenes)), len(scenes), f"reading {split}") if scenes and split != "all" else ()
-        ):
-            try:
-                (scene := scenes.open(number)).check()
-            except Unreadable as error:
-                skipped.append((error.path, error.reason))
-                continue
-            counts.update([split, "videos" if scene.fps else "photo_folders"])
-            counts["with_cameras"] += _has_cameras(scene, skipped)
-            counts["sampled_more_densely"] += len(scene) < clips.num_frames * clips.stride(scene.fps)
-            for name, value in zip(values, (len(scene), *scene.picture(0).shape[:2], scene.fps), strict=True):
-                values[name] += [value] * bool(value)
-            if len(shown) < 10:
-                clip = clips.draw(
-                    len(scene), scene.fps, config.jitter, keyed_rng(config.seed, "inspect", place=number)
-                )
-                shown[scenes.name(number)] = to_pixels(scene.read(clip, config.size))
-    facts: dict[str, Any] = {"splits": {split: counts[split] for split in ("train", "val", "test")}}
-    facts |= {name: counts[name] for name in ("videos", "photo_folders", "with_cameras", "sampled_more_densely")}
-    facts |= {name: _spread(found) for name, found in values.items() if found}
-    picture = labelled_rows(list(shown.values()), list(shown)) if shown else None
-    return Inspection(len(values["frames"]), skipped, facts, picture)
+    clips = clip_sampler(config)
+
+    def measure(split: str, number: int) -> Measured:
+        scene, remarks, pictures = data.splits[split].open(number), list[tuple[str, str]](), []
+        scene.check()
+        height, width = scene.picture(0).shape[:2]
+        numbers = {"frames": len(scene), "height": height, "width": width} | (
+            {"fps": scene.fps} if scene.fps else {}
+        )
+        tags = {
+            "videos": bool(scene.fps),
+            "photo_folders": not scene.fps,
+            "with_cameras": _has_cameras(scene, remarks),
+        }
+        tags["sampled_more_densely"] = len(scene) < clips.num_frames * clips.stride(scene.fps)
+        if number < 10:
+            clip = clips.draw(len(scene), scene.fps, config.jitter, keyed_rng(config.seed, "inspect", place=number))
+            pictures = list(to_pixels(scene.read(clip, config.size)))
+        return Measured(numbers, tags, {}, data.splits[split].name(number), pictures, remarks)
+
+    sizes = {split: len(data.splits.get(split, ())) for split in ("train", "val", "test")}
+    tally = inspect_splits(sizes, measure, threads=4 if data.sample_splits else 0)
+    counted = ("videos", "photo_folders", "with_cameras", "sampled_more_densely")
+    facts = tally.facts() | {name: tally.tags[name][True] for name in counted}
+    return Inspection(tally.samples, data.skipped + data.ignored + tally.skipped, facts, tally.picture())

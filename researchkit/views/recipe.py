@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Views']
 
-# %% ../../nbs/views/19_recipe.ipynb #6457d2ac
+# %% ../../nbs/views/19_recipe.ipynb #9bac7b9e
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +18,11 @@ from torch import nn
 from ..core.errors import Unreadable
 from ..engine.feeds import Feed
 from ..engine.loader import Batch
-from ..engine.logs import log
 from ..engine.optimizers import Treatment
 from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.world import World
 from ..engine.wrapper import Wrapper
+from ..media.index import Skipped, Splits
 from ..show.grids import show_images
 from ..show.panels import View
 from ..show.report import Section
@@ -100,7 +100,7 @@ class _Verbs(Recipe[ViewsConfig]):
     def explorer_views(cls, config: ViewsConfig, model: Any) -> dict[str, View]:
         return scene_views(config, model)
 
-# %% ../../nbs/views/19_recipe.ipynb #551ec3bd
+# %% ../../nbs/views/19_recipe.ipynb #16ab034e
 class Views(_Verbs):
     """Cameras and new views from unposed video."""
 
@@ -110,10 +110,13 @@ class Views(_Verbs):
 
     def prepare(self) -> dict[str, Any]:
         require_scenes(self.data, "train", self.config.data)
-        if (skipped := self.data.skipped) and self.world.is_main:
-            listed = "".join(f"\n  {path}: {reason}" for path, reason in skipped[:5])
-            log.warning("scenes left out: %d (the inspect verb lists them all)%s", len(skipped), listed)
-        return {"samples": len(self.data.splits["all"]), "left_out": len(skipped)}
+        return {"samples": len(self.data.splits["all"]), "left_out": len(self.data.skipped)}
+
+    def sample_splits(self) -> Splits | None:
+        return self.data.sample_splits
+
+    def left_out(self) -> Skipped:
+        return self.data.skipped + self.data.ignored
 
     def feed(self, split: str) -> Feed:
         return ClipFeed(self.data.splits[split], self.config, training=split == "train")
@@ -122,7 +125,8 @@ class Views(_Verbs):
         return {split: self.data.splits[split].identity() for split in ("train", "val")}
 
     def describe_model(self) -> dict[str, Any]:
-        return describe(self.config) | {"hashed": self.data.hashed}
+        splits = self.data.sample_splits
+        return describe(self.config) | {"hashed": bool(splits and splits.hashed)}
 
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config

@@ -45,7 +45,7 @@ class Linear(FeatureEncoder):
 
 
 def listed(folder):
-    return scan_class_folders([str(folder)], val_share=0).splits["train"]
+    return scan_class_folders([str(folder)]).splits["train"]
 
 
 def crop(path, size):
@@ -96,7 +96,7 @@ from researchkit.engine.world import World
 from researchkit.groupdiff.caches import latent_cache
 from researchkit.groupdiff.tokenizers import open_tokenizer
 from researchkit.media.folders import scan_class_folders
-files = scan_class_folders([sys.argv[1]], val_share=0).splits["train"]
+files = scan_class_folders([sys.argv[1]]).splits["train"]
 latent_cache(files, 8, open_tokenizer("pixels"), Workshop(sys.argv[2], World(rank=int(sys.argv[3]), size=2)))
 """
     ranks = [subprocess.Popen([sys.executable, "-c", script, photos, tmp_path / "two", rank]) for rank in "01"]

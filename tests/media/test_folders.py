@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
 from researchkit.core.errors import UserError
-from researchkit.media.folders import FileList, expand_paths, held_out, scan_class_folders
+from researchkit.media.file_lists import FileList
+from researchkit.media.folders import ClassFolders, scan_class_folders
+from researchkit.media.index import TRAIN, held_out, split
+from researchkit.media.paths import expand_paths
 
 PETS = [f"{kind}/{kind}{number}.png" for kind in ("cat", "dog") for number in range(20)]
 
@@ -91,7 +94,7 @@ def test_real_data_matches_torchvision(unpacked, name):
 )
 def test_layouts(files, data, val_data, expected):
     lay_out(".", [f"{name}.png" for name in files.split()])
-    assert summary(scan_class_folders(data.split(), val_data.split(), val_share=0)) == expected
+    assert summary(scan_class_folders(data.split(), val_data.split())) == expected
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,8 @@ def test_messy_equals_clean_and_is_left_alone(tmp_path, monkeypatch):
         patch.setattr(os, "scandir", lambda path, real=os.scandir: nullcontext(list(real(path))[::-1]))
         messy = scan_class_folders(["messy [1]"])
     assert (messy.classes, identity(messy)) == (clean.classes, identity(clean))
-    assert len(clean.splits["val"]) and list(os.walk(tmp_path)) == before
+    held = [split(found.index(), 0.1).rows["val"].tolist() for found in (messy, clean)]
+    assert held[0] == held[1] != [] and list(os.walk(tmp_path)) == before
     ignored = [os.path.relpath(path, root) for path, _ in messy.ignored]
     assert ignored == ["cat/notes.txt", "cat/self", "cat/up", "cover.png", "dog/pipe.png", "empty"]
 
@@ -148,7 +152,7 @@ def test_links_are_followed_and_broken_files_stay(tmp_path):
     (tmp_path / "r/a").symlink_to(tmp_path / "store")
     (tmp_path / "r/b/3.png").symlink_to("gone")
     (tmp_path / "r/b/4.png").touch()
-    found = scan_class_folders(["r"], val_share=0)
+    found = scan_class_folders(["r"])
     assert summary(found) == "train a 1 | train b 2 | train b 3 | train b 4"
     assert identity(found)["train"]["samples"] == 4
 
@@ -167,7 +171,7 @@ def test_unicode_spellings_agree_and_raw_bytes_survive():
     raw = os.fsdecode(b"z/\xff.png")
     for root, accent in [("linux", "\u00e9"), ("mac", "e\u0301")]:
         lay_out(root, [f"{accent}t{accent}/{accent}/1.png", raw])
-    linux, mac = (scan_class_folders([root], val_share=0) for root in ("linux", "mac"))
+    linux, mac = (scan_class_folders([root]) for root in ("linux", "mac"))
     assert mac.classes == ["z", "\u00e9t\u00e9"] and identity(mac) == identity(linux)
     files = pickle.loads(pickle.dumps(mac.splits["train"]))
     assert files.name(0) == raw and [files.path(row).read_bytes() for row in (0, 1)] == [b"\xff.png", b"1.png"]
@@ -184,15 +188,15 @@ def test_unicode_spellings_agree_and_raw_bytes_survive():
 )
 def test_identity_names_what_changed(tmp_path, change, expected):
     lay_out("r", PETS)
-    before = identity(scan_class_folders(["r"], val_share=0))["train"]
+    before = identity(scan_class_folders(["r"]))["train"]
     change(tmp_path / "r/cat/cat1.png")
-    after = identity(scan_class_folders(["r"], val_share=0))["train"]
+    after = identity(scan_class_folders(["r"]))["train"]
     assert {key for key in before if before[key] != after[key]} == expected
 
 
 def test_other_suffixes():
     lay_out("r", ["a/1.mp4", "a/2.png", "b/3.MP4"])
-    assert summary(scan_class_folders(["r"], val_share=0, suffixes=[".MP4"])) == "train a 1 | train b 3"
+    assert summary(scan_class_folders(["r"], suffixes=[".MP4"])) == "train a 1 | train b 3"
 
 
 def test_expand_paths(tmp_path, monkeypatch):
@@ -206,17 +210,22 @@ def test_expand_paths(tmp_path, monkeypatch):
 rows = st.lists(st.tuples(st.binary(max_size=6).map(os.fsdecode), st.integers(0, 3)), min_size=1, max_size=30)
 
 
+def held_among(files, share):
+    index = ClassFolders([], files, np.full(len(files), TRAIN), []).index()
+    return held_out(index, np.arange(len(files)), share)
+
+
 @given(rows, st.floats(0, 0.999))
 def test_no_class_is_wholly_held_out(rows, share):
     files = FileList.of([(name, name, 0, label) for name, label in rows])
-    assert set(files.labels[~held_out(files, share)]) == {label for _, label in rows}
+    assert set(files.labels[~held_among(files, share)]) == {label for _, label in rows}
 
 
 def test_the_split_has_its_share_and_survives_growth():
     files = FileList.of([(f"{number}.png", "", 0, 0) for number in range(5000)])
-    held = held_out(files, 0.2)
+    held = held_among(files, 0.2)
     assert held.mean() == pytest.approx(0.2, abs=0.02)
-    np.testing.assert_array_equal(held_out(files.subset(range(0, 5000, 3)), 0.2), held[::3])
+    np.testing.assert_array_equal(held_among(files.subset(range(0, 5000, 3)), 0.2), held[::3])
 
 
 @given(rows, st.data())

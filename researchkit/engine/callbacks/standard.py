@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['standard_callbacks']
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #41990bfb
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #33bbb6ca
 from .base import EngineCallback
 from .checkpointing import Checkpointing
 from .clipping import Clipping
@@ -24,16 +24,17 @@ from .rate import Rate
 from .recorder import Recorder
 from .skipped import Skipped
 from .trackers import TensorBoard, Wandb
+from .trained import Trained
 from .utilisation import Utilisation
 from .validation import Validation
 from ..config import TrainConfig
 from ..world import World
 
-# %% ../../../nbs/engine/callbacks/15_standard.ipynb #92e78d36
+# %% ../../../nbs/engine/callbacks/15_standard.ipynb #3fe4edcf
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
     always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
-    always += [Utilisation, Guard, Interrupts, Checkpointing]
+    always += [Trained, Utilisation, Guard, Interrupts, Checkpointing]
     sharded = world.size > 1 and config.parallel == "fsdp"
     optional = {
         EMA: config.ema_decay > 0,

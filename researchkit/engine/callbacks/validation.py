@@ -9,7 +9,7 @@ __all__ = ['Validation']
 from .base import EngineCallback
 from ..world import add_up
 
-# %% ../../../nbs/engine/callbacks/08_validation.ipynb #13148717
+# %% ../../../nbs/engine/callbacks/08_validation.ipynb #2297e5d4
 class Validation(EngineCallback):
     """Turn the wrapper's sums into scores, and add the recipe's own scores and previews."""
 
@@ -48,6 +48,8 @@ class Validation(EngineCallback):
         with learn.within("around_forward"):
             scores = self._means() | learn.recipe.scores(learn.model, learn.step)
             pictures = learn.recipe.preview(learn.model) if learn.running and learn.world.is_main else {}
+        if scores and learn.trained.note:
+            scores["note"] = learn.trained.note
         learn.scores = {f"val/{name}": value for name, value in scores.items()}
         if learn.scores:
             learn.notify("after_record", {"step": learn.step, **learn.scores})
