@@ -72,7 +72,7 @@ class Case:
         )
 
     def learner(self, out, **settings):
-        return rk.learner(self.name, config=self.config, data=self.example.data, out=out, **settings)
+        return rk.learner(self.name, config=self.config, out=out, **{"data": self.example.data} | settings)
 
     def predict(self, model, folder, *flags):
         out = folder / self.example.predict_out

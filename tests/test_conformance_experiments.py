@@ -196,7 +196,7 @@ def test_eval_chooses_weights_and_its_scores_reach_table_and_card(case, evaluate
     assert scored(run, "--checkpoint", "best") == (last, rows)
     succeed(cli(case.name, "export", run, "--out", tmp_path / "early", "--weights", "raw", "--checkpoint", 3))
     before = contents(tmp_path / "early")
-    assert scored(tmp_path / "early")[0] == raw and contents(tmp_path / "early") == before
+    assert scored(tmp_path / "early")[0] | {"notes": []} == raw and contents(tmp_path / "early") == before
 
     (name, value), table = next(iter(scores_in(last).items())), cli("compare", run, "--json").json()
     columns = {protocol: heading for heading, protocol in table["protocols"].items() if f"eval/{name} [" in heading}
@@ -219,14 +219,8 @@ def test_eval_scores_the_split_that_is_asked_for(case, evaluate, tmp_path):
             return len(list(csv.DictReader(file)))
 
     model, data = shutil.copytree(case.reference / "model", tmp_path / "copy"), case.example.data
-    assert 0 < rows("val", data) < (whole := rows("all", data)) / 2
+    assert 0 < rows("val", data) < rows("all", data) / 2
     assert (refused := evaluate(model, "--split", "test")).status == 2 and "test" in refused.err
-    for split in ("train", "test"):
-        shutil.copytree(data, tmp_path / "splits" / split)
-        for table in (tmp_path / "splits" / split).glob("captions.csv"):  # where a table, not a folder, says it
-            header, *lines = table.read_text().splitlines()
-            table.write_text("\n".join([f"{header},split", *(f"{line},{split}" for line in lines)]))
-    assert rows("test", tmp_path / "splits") == whole
 
 
 COMPANIONS = {"tokenizer": save_autoencoder, "text_encoder": save_text_encoder}

@@ -68,7 +68,7 @@ def test_a_lone_clip_and_an_unknown_class_are_left_out_and_reported(example, tra
 def test_a_large_jpeg_is_decoded_as_small_as_its_crops_allow(tmp_path, settings, short_side):
     for name in ("train/a", "train/b", "val/a"):
         (tmp_path / name).mkdir(parents=True)
-        Image.radial_gradient("L").resize((768, 512)).save(tmp_path / name / "photo.jpg")
+        Image.radial_gradient("L").resize((768, 512)).save(tmp_path / name / "photo.jpg", comment=name)
     config = EncoderConfig(data=(tmp_path,), image_size=(42,), **settings)
     sets = [prepare_set(one, config, Teacher("pixels"), Workshop(None)) for one in open_sets(config, World())]
     train, val = (PatchFeed(sets, split, config).images["images"](0) for split in ("train", "val"))

@@ -14,13 +14,15 @@ from PIL import Image
 from researchkit.core.config import resolve_config
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
+from researchkit.encoder.datasets import find_sets
 from researchkit.encoder.listings import Reading, list_data
 from researchkit.engine.sweeps import plan_sweep
+from researchkit.engine.world import World
+from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.config import Reading as GraspReading
-from researchkit.grasp.data import open_catalogue, split_data
+from researchkit.grasp.data import open_catalogue, training_data
 from researchkit.groupdiff.descriptions import _class_names
 from researchkit.groupdiff.original_cache import OriginalCache, is_original_cache
-from researchkit.media.folders import held_out
 from researchkit.media.shards import ShardWriter
 from researchkit.motion.catalogue import find_clips
 from researchkit.motion.config import DataSettings
@@ -85,7 +87,7 @@ def test_encoder_lists_that_are_joined_or_lie_in_split_folders(tmp_path):
         (b"file,label,split\nd.png,a,dev", "line 2: the split is 'dev'"),
         (b"file,label\nd.png,dog, small", "line 2: 3 cells under 2 columns"),
         (b"0\t5\td.png", "line 1: the file is not in the first column"),
-        (b"e.heic,1\nd.png,2", "line 1: 'e.heic' is not the name of an image"),
+        (b"e.cr2,1\nd.png,2", "line 1: 'e.cr2' is not the name of an image"),
         (b'd.png,"1,000"\nd.png,2', "line 1: the label 1,000"),
         (b"d.png,caf\xc3\xa9\nd.png,th\xe9", "line 2 is cut short or in another encoding"),
         (b"PK\3\4\0\0", "not plain text"),
@@ -181,7 +183,8 @@ def test_motion_follows_split_folders(tmp_path, one_table):
     for home in [""] if one_table else ["train/", "valid/", "test/"]:
         rows = [(name.removeprefix(home), "walks") for name in names if name.startswith(home)]
         Style().save(root / home / "captions.csv", rows, ["file", "caption"])
-    found = find_clips([tmp_path], DataSettings(val_share=0.5))
+    found = find_clips([tmp_path], DataSettings())
+    assert {clip.data_set for clip in found.clips} == {-1}
     assert {(clip.path.parent.name, clip.split) for clip in found.clips} == {
         ("train", "train"),
         ("valid", "val"),
@@ -288,15 +291,15 @@ def test_the_same_photos_are_held_out_however_they_are_named(tmp_path):
     def held(root, wrapper, start, suffix):
         (folder := root / "photos" / wrapper).mkdir(parents=True)
         names = [f"{number}.{suffix}" for number in range(40)]
-        for name in names:
-            Image.new("L", (32, 32)).save(folder / name)
-        (loose,) = list_data([root / "photos"], Reading(labelled=False))
+        for number, name in enumerate(names):
+            Image.new("L", (32, 32), 5 * number).save(folder / name)
+        (loose,) = find_sets(EncoderConfig(data=(root / "photos",), labels="clusters", val_share=0.3), World())
         (folder / "list.txt").write_text("".join(f"{start}{name} 0\n" for name in names))
-        (in_list,) = list_data([folder / "list.txt"], Reading())
+        (in_list,) = find_sets(EncoderConfig(data=(folder / "list.txt",), val_share=0.3), World())
         rows = "".join(f"{start}{name},a block,16,16,8,4,0\n" for name in names)
         (folder / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
-        grasps = split_data(open_catalogue([root], GraspReading()), GraspReading(val_share=0.3), training=True)
-        rows = [np.flatnonzero(held_out(found.store.files, 0.3)) for found in (loose, in_list)]
+        grasps = training_data(open_catalogue([root], GraspReading()), None, GraspConfig(val_share=0.3))
+        rows = [found.splits["val"].rows for found in (loose, in_list)]
         return [part.tolist() for part in (*rows, grasps.splits["val"])]
 
     clean = held(tmp_path / "clean", "", "", "jpg")

@@ -94,9 +94,11 @@ def test_an_archive_is_read_or_asked_to_be_unpacked(case, tmp_path, kind):
 )
 def test_split_folders_and_suffixes_in_any_spelling(tmp_path, recipe):
     for root, held, suffix in [("clean", "val", "png"), ("messy", "Validation", "PNG")]:
-        for folder in ["train/a", "train/b", "train/c", f"{held}/a", f"{held}/b"]:
+        for shade, folder in enumerate(["train/a", "train/b", "train/c", f"{held}/a", f"{held}/b"]):
             (tmp_path / root / folder).mkdir(parents=True)
             for number in range(4):
-                Image.new("L", (16, 16), 9 * number).save(tmp_path / root / folder / f"frame{number}.{suffix}")
+                Image.new("L", (16, 16), 9 * number + shade).save(
+                    tmp_path / root / folder / f"frame{number}.{suffix}"
+                )
     clean, messy = (inspected(recipe, tmp_path / root) for root in ("clean", "messy"))
     assert messy | {"picture": None} == clean | {"picture": None} and clean["samples"]  # it shows the names

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from researchkit.grasp.anything import from_anything_rows
 from researchkit.grasp.clip import tokenize
 from researchkit.grasp.coding import Coding, reference_losses
-from researchkit.grasp.config import GraspConfig, ImportOptions, Reading
+from researchkit.grasp.config import GraspConfig, ImportOptions
 from researchkit.grasp.convert import import_model
-from researchkit.grasp.data import Catalogue, bucket, split_data
+from researchkit.grasp.data import Catalogue, bucket, training_data
 from researchkit.grasp.encoders import Words
 from researchkit.grasp.labels import checked_label
 from researchkit.grasp.maps import find_peaks, grasps_at
@@ -167,7 +167,9 @@ def test_the_originals_split(golden):
     assert [bucket(one["sample_id"]) for one in given["ids"]] == [one["bucket"] for one in given["ids"]]
     assert all(bucket(sample_id(one["sample"])) == one["bucket"] for one in given["without_id"])
     entries = Entries([Entry(one["sample_id"], one["sample_id"].split("_")[0]) for one in given["ids"]])
-    splits = split_data(Catalogue([Source("ids", entries, None)], []), Reading(split_by="reference")).splits
+    splits = training_data(
+        Catalogue([Source("ids", entries, None)], []), None, GraspConfig(split_by="reference")
+    ).splits
     assert splits["val"].tolist() == [row for row, one in enumerate(given["ids"]) if one["val_at_10"]]
 
 
@@ -186,7 +188,7 @@ def test_the_originals_split_leaks_as_much_and_ours_never(golden):
         entries = Entries([Entry(f"{scene:064x}_{o}_{p}", f"{scene:064x}") for scene, o, p in ids])
         catalogue, scenes = Catalogue([Source("ids", entries, None)], []), np.array(ids)[:, 0]
         for rule, leak in {"scene": 0, "reference": counts["also_in_train"] / counts["val_images"]}.items():
-            splits = split_data(catalogue, Reading(split_by=rule)).splits
+            splits = training_data(catalogue, None, GraspConfig(split_by=rule)).splits
             train, val = (set(scenes[splits[name]]) for name in ("train", "val"))
             assert len(train & val) / len(val) == pytest.approx(leak, abs=4 * (leak * (1 - leak) / len(val)) ** 0.5)
         assert len(val) == pytest.approx(counts["val_images"], rel=0.1)

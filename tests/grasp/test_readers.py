@@ -14,8 +14,8 @@ from PIL import Image
 from support import cli, contents
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.grasp.config import Reading
-from researchkit.grasp.data import identity_of, open_catalogue, split_data, training_data
+from researchkit.grasp.config import GraspConfig, Reading
+from researchkit.grasp.data import identity_of, open_catalogue, training_data
 from researchkit.grasp.labels import Member, open_scene, read_array, read_mask
 from researchkit.grasp.sources import parse_cornell, parse_jacquard
 
@@ -31,6 +31,8 @@ def put(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, Image.Image):
         content.save(path)
+        if content is PHOTO:  # the same picture, but no copy
+            path.write_bytes(path.read_bytes() + os.fsencode(path))
     elif isinstance(content, torch.Tensor):
         torch.save(content, path)
     elif isinstance(content, np.ndarray):
@@ -122,9 +124,10 @@ def table(root):
 def foreign_shards(root):
     root.mkdir(parents=True)
     with webdataset.TarWriter(str(root / "a.tar")) as writer:
-        for scene in SCENES:
+        for number, scene in enumerate(SCENES):
+            photo = Image.new("RGB", PHOTO.size, (0, 128, 20 * number))
             writer.write(
-                {"__key__": f"{scene}_0_1", "jpg": PHOTO, "txt": "Grasp the clé.", "pth": ROWS, "mask.npy": MASK}
+                {"__key__": f"{scene}_0_1", "jpg": photo, "txt": "Grasp the clé.", "pth": ROWS, "mask.npy": MASK}
             )
 
 
@@ -148,8 +151,12 @@ def assert_reads_back(catalogue, format):
         assert not depth or np.allclose(scene.depth, 0.8)
 
 
+def split_data(catalogue, **settings):
+    return training_data(catalogue, None, GraspConfig(**settings))
+
+
 def held_scenes(catalogue):
-    splits = split_data(catalogue, Reading(val_share=0.4)).splits
+    splits = split_data(catalogue, val_share=0.4).splits
     train, val = ({catalogue.entry(row).scene for row in splits[name]} for name in ("train", "val"))
     assert train and val and not train & val
     return val
@@ -183,18 +190,22 @@ def test_official_splits_lose_their_leaks(tmp_path):
     put(lists / "test/seen.obj", [f"{SCENES[4]}_0"])
     put(lists / "test/unseen.obj", [f"{SCENES[0]}_10"])
     catalogue = opened(tmp_path / "base", tmp_path / "plus", tmp_path / "split")
-    ours, theirs = (split_data(catalogue, Reading(val_share=0, split_by=by)) for by in ("scene", "reference"))
+    ours, theirs = (split_data(catalogue, val_share=0, split_by=by) for by in ("scene", "reference"))
     assert {name: len(rows) for name, rows in ours.splits.items()} == dict(train=6, val=0, test=3, seen=2, unseen=1)
-    assert (ours.leaks, len(theirs.splits["train"]), catalogue.skipped[0][0]) == (2, 8, "7 samples")
+    assert (len(ours.sample_splits.leaks), len(theirs.splits["train"]), catalogue.skipped[0][0]) == (
+        2,
+        8,
+        "7 samples",
+    )
     assert opened(tmp_path, clockwise=False).label(0).grasps[0, 4] == -45
 
 
 def test_splits_by_folder_and_by_flag(tmp_path):
     for name in ("Train", "valid", "test"):
         tools(tmp_path / name)
-    splits = split_data(opened(tmp_path), Reading()).splits
+    splits = split_data(opened(tmp_path)).splits
     assert {name: len(rows) for name, rows in splits.items()} == dict(train=6, val=6, test=6)
-    given = training_data(opened(tmp_path / "test"), opened(tmp_path / "Train"), Reading()).splits
+    given = training_data(opened(tmp_path / "test"), opened(tmp_path / "Train"), GraspConfig()).splits
     assert (given["train"].tolist(), given["val"].tolist()) == (list(range(6)), list(range(6, 12)))
 
 
@@ -208,7 +219,7 @@ def test_members_of_any_name_and_a_photo_with_two_sentences(tmp_path):
     with pytest.raises(UserError, match="--members image=EXTENSION"):
         opened(tmp_path)
     catalogue = opened(tmp_path / "a.tar", members=("image=pic.png", "grasps=boxes.npy"))
-    assert catalogue.label(3).sentence == "it" and len(split_data(catalogue, Reading()).splits["val"]) % 2 == 0
+    assert catalogue.label(3).sentence == "it" and len(split_data(catalogue).splits["val"]) % 2 == 0
 
 
 class Trap:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import assert_agree, cli, column, spawn, succeed
+from support import assert_agree, cli, column, contents, spawn, succeed
 from torch import nn
 
 import researchkit as rk
@@ -22,7 +22,7 @@ from researchkit.grasp.labels import Label
 from researchkit.grasp.model import GraspNetwork
 from researchkit.grasp.recipe import Grasp
 from researchkit.grasp.rectangles import to_corners
-from researchkit.grasp.tabletop import tabletop
+from researchkit.grasp.tabletop import tabletop, write_tabletops
 from researchkit.media.weights import read_weights
 
 QUIET = {"steps": 2, "eval_every": 0, "log_every": 1, "device": "cpu"}
@@ -139,11 +139,37 @@ def test_eval_knows_what_the_run_held_out(make, run, example, tmp_path):
 
     usual, data = score(run, example.data), shutil.copytree(example.data, tmp_path / "val")
     make(tmp_path / "lone", data=data, steps=0).run()
-    assert score(tmp_path / "lone", data)["samples"] == usual["samples"] < 26 and "notes" not in usual
-    make(tmp_path / "apart", val_data=data, steps=0).run()
-    trained_on, own = score(tmp_path / "apart", example.data), score(tmp_path / "apart", data)
-    assert "training scores" in trained_on["notes"][0] and "notes" not in own
-    assert trained_on["samples"] == own["samples"] == 26
+    assert score(tmp_path / "lone", data)["samples"] == usual["samples"] < 26 and not usual["notes"]
+    other = write_tabletops(tmp_path / "other", scenes=5, objects=1, size=(48, 32))
+    make(tmp_path / "apart", val_data=other, steps=0).run()
+    trained_on, own = score(tmp_path / "apart", example.data), score(tmp_path / "apart", other)
+    assert "training scores" in trained_on["notes"][0] and not own["notes"]
+    assert [(scores["split"], scores["samples"]) for scores in (trained_on, own)] == [("train", 26), ("val", 5)]
+
+
+def test_the_originals_leaky_split_is_scored_and_called_so(make, tmp_path):
+    data = write_tabletops(tmp_path / "data", scenes=20, objects=2, size=(96, 64))
+    make(tmp_path / "run", data=data, steps=1, split_by="reference").run()
+    scores = cli("grasp", "eval", tmp_path / "run", "--data", data, "--pasted", 0, "--json").json()
+    assert scores["trained_on"] and not scores["left_out"] and "the model was trained on" in scores["protocol"]
+    assert "the model was trained on" in cli("compare", tmp_path / "run", "--json").json()["protocols"]["val/loss"]
+
+
+def test_shards_do_not_outlive_an_edited_photo(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for number in range(300):
+        Image.new("RGB", (16, 16), (number % 256, number // 256, 0)).save(data / f"{number:03}.bmp")
+    rows = "".join(f"{number:03}.bmp,the block,8,8,6,3,0\n" for number in range(300))
+    (data / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
+    command = ("grasp", "prepare", "--data", data, "--json")
+    cached = cli(*command).json()["folder"]
+    succeed(cli(*command, "--out", tmp_path / "shards"))
+    before = contents(tmp_path / "shards")
+    Image.new("RGB", (16, 16), "white").save(data / "001.bmp")
+    refused = cli(*command, "--out", tmp_path / "shards")
+    assert refused.status == 2 and "as it is now" in refused.err and contents(tmp_path / "shards") == before
+    assert (anew := cli(*command).json()["folder"]) != cached
+    assert any((data / "001.bmp").read_bytes() in shard for shard in contents(anew).values())
 
 
 @pytest.mark.parametrize("reference", [False, True])

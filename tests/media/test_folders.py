@@ -53,8 +53,8 @@ def test_real_data_matches_torchvision(unpacked, name):
     root = unpacked(f"groupdiff/{name}")
     found = scan_class_folders([str(root)])
     assert list(found.splits) == ["train", "val"] and not found.ignored
-    for split, files in found.splits.items():
-        expected = ImageFolder(root / split)
+    for name, files in found.splits.items():
+        expected = ImageFolder(root / name)
         assert found.classes == expected.classes
         assert [(str(files.path(row)), files.labels[row]) for row in range(len(files))] == expected.samples
 
@@ -103,7 +103,7 @@ def test_layouts(files, data, val_data, expected):
         ("r/a/1.png", "s", "s does not exist"),
         ("r/a/1.png", "r/z*", "matches nothing"),
         ("r/.DS_Store", "r", "no usable files in .*r.*empty"),
-        ("r/a/1.heic", "r", r"\.heic files are not read"),
+        ("r/a/1.cr2", "r", r"\.cr2 files are not read"),
         ("r/a.csv", "r/a.csv", "no usable files in .*a.csv"),
         ("r/a/1.png s/notes.txt", "r s", "no usable files in .*s"),
         ("r/pets.TAR.GZ", "r/pets.TAR.GZ", "unpack it"),

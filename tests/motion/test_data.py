@@ -8,8 +8,7 @@ from support import cli, losses, succeed
 
 import researchkit as rk
 from researchkit.engine.world import World
-from researchkit.motion.catalogue import find_clips
-from researchkit.motion.config import DataSettings, MotionConfig
+from researchkit.motion.config import MotionConfig
 from researchkit.motion.data import open_data
 from researchkit.motion.features import encode
 from researchkit.motion.feed import draw_crop
@@ -92,12 +91,16 @@ def test_the_real_humanml3d_sample_keeps_its_statistics(shared, train, tmp_path)
     np.testing.assert_array_equal(rk.load(tmp_path).std, np.load(folder / "Std.npy").astype(np.float32))
 
 
+def held_clips(folder, share):
+    split = opened(folder, val_share=share, min_length=1).splits["val"]
+    return {entry.clip.name for entry in split.entries}
+
+
 def test_a_mirrored_clip_goes_with_its_source(tmp_path):
-    clips = {f"{mirror}{n:06d}": (WALK[:1], "walks") for n in range(30) for mirror in ("", "M")}
-    held = {
-        clip.name
-        for clip in find_clips([feature_folder(tmp_path, clips)], DataSettings(val_share=0.3)).split("val")
-    }
+    names = [f"{mirror}{n:06d}" for n in range(30) for mirror in ("", "M")]
+    held = held_clips(
+        feature_folder(tmp_path, {name: (WALK[:2] + n, "walks") for n, name in enumerate(names)}), 0.3
+    )
     assert held and held == {f"{mirror}{name.lstrip('M')}" for name in held for mirror in ("", "M")}
 
 
@@ -205,5 +208,5 @@ def test_other_representations_train_and_predict(train, tmp_path, channels, fps)
 
 
 def test_clips_with_unique_captions_are_held_out_too(tmp_path):
-    clips = {str(n): (WALK[:1], f"wording {n}") for n in range(100)}
-    assert 10 < len(find_clips([feature_folder(tmp_path, clips)], DataSettings(val_share=0.2)).split("val")) < 30
+    clips = {str(n): (WALK[:2] + n, f"wording {n}") for n in range(100)}
+    assert 10 < len(held_clips(feature_folder(tmp_path, clips), 0.2)) < 30

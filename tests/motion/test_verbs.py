@@ -68,7 +68,7 @@ def test_eval_without_an_evaluator(run, gaits, tmp_path):
     assert [row["clip"] for row in rows] == [entry.clip.name for entry in trained["val"].entries]
     assert np.mean([float(row["jitter"]) for row in rows]) == pytest.approx(evaluate(run, gaits)["jitter"])
     assert evaluate(run, gaits, "--limit", 2)["fid"] == NOT_ENOUGH
-    assert "no test clips" in cli("motion", "eval", run, "--data", gaits, "--split", "test").err
+    assert "no test samples" in cli("motion", "eval", run, "--data", gaits, "--split", "test").err
 
 
 def test_eval_writes_clips_beside_another_models(run, gaits, tmp_path):

@@ -100,8 +100,8 @@ def test_a_messy_copy_is_the_same_data(tmp_path):
 
 @pytest.mark.parametrize("val", ["val", "Valid", "validation"])
 def test_named_splits(tmp_path, val):
-    for split, count in {"train": 6, val: 2, "test": 1}.items():
-        write_discs(tmp_path / split, count, side=8)
+    for seed, (split, count) in enumerate({"train": 6, val: 2, "test": 1}.items()):
+        write_discs(tmp_path / split, count, side=8, seed=seed)
     for paths in ([tmp_path], [tmp_path / "*"]):
         assert [len(split) for split in opened(*paths)[0].splits.values()] == [6, 2, 1, 9]
     assert [len(s) for s in opened(tmp_path / "train", val_data=tmp_path / "test")[0].splits.values()][:2] == [6, 1]
@@ -121,8 +121,9 @@ def test_shards_are_read_in_blocks(tmp_path):
 
 def test_the_names_of_shards_are_splits(tmp_path):
     write_video(tmp_path / "a.mp4", counting(6), 2)
-    clip, shards = {"mp4": (tmp_path / "a.mp4").read_bytes()}, tmp_path / "shards"
+    shards = tmp_path / "shards"
     for name, count in {"k400-train-0": 5, "interval-1": 1, "k400-Valid-0": 3, "testing_0": 2}.items():
+        clip = {"mp4": (tmp_path / "a.mp4").read_bytes() + bytes(8 * count)}
         write_shard(shards / f"{name}.tar", [(f"clip{number}", clip) for number in range(count)])
     assert [len(split) for split in opened(shards)[0].splits.values()] == [6, 3, 2, 11]
     assert len(opened(shards / "testing_0.tar", val_share=0)[0].splits["train"]) == 2

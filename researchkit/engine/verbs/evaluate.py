@@ -82,7 +82,7 @@ _NOTHING_HELD_OUT = (
     "if it was trained on these files, these are training scores"
 )
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #0dad9037
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #1fc86bfc
 def eval_rows(
     splits: Splits,
     name: str,  # of the split
@@ -98,7 +98,8 @@ def eval_rows(
         unsplit = unsplit[:0]
 
     def widened(rows: Indices, more: Indices) -> Indices:
-        return np.union1d(rows, more) if len(more) <= most * len(unsplit) else rows
+        room = int(most * len(unsplit))
+        return rows if len(rows) and len(more) > room else np.union1d(rows, more[limited(len(more), room)])
 
     if not index.leaky:
         rows = widened(rows, unsplit if whole else unsplit[record.validated(index, unsplit)])
