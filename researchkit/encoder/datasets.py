@@ -95,7 +95,7 @@ class Candidate(NamedTuple):
         other = _index_of(self.validation, self.is_video, 0, cache_dir)
         return with_validation(index, other, other.given == (VAL if (other.given == VAL).any() else TRAIN))
 
-# %% ../../nbs/encoder/12_datasets.ipynb #63aeabac
+# %% ../../nbs/encoder/12_datasets.ipynb #a9d6c432
 def _open_set(found: Candidate, divided: Splits, start: int) -> OpenSet:
     entry, listing = found.entry, found.listing
 
@@ -120,7 +120,8 @@ def _open_set(found: Candidate, divided: Splits, start: int) -> OpenSet:
         return OpenSet(entry, splits, divided, 0, ignored=found.ignored)
     highest = max(int(part.labels.max(initial=0)) for part in splits.values())
     ignored = []
-    for split, samples in splits.items():
+    for split in SPLITS:
+        samples = splits[split]
         strays = (samples.labels < 0).all(1) & ~np.isin(samples.rows, list(samples.failures))
         if split == "val" and len(samples) and strays.all():
             raise UserError(f"{samples.where(0)} and the other validation files have none of the training classes")
