@@ -60,7 +60,13 @@ def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     loaders = [StepLoader(feed, config, world, feed is train, recipe.show_batch) for feed in (train, val)]
     return DataLoaders(*loaders, device=world.device)
 
-# %% ../../nbs/engine/16a_runner.ipynb #04ea7806
+# %% ../../nbs/engine/16a_runner.ipynb #754e885d
+def _write_model_of(checkpoint: Checkpoint, folder: Path) -> None:
+    """With the record of its data, which an export lacks."""
+    record = {file.name: partial(shutil.copyfile, file) for file in checkpoint.files("trained/")}
+    model_in(checkpoint).write(folder, Extras(files=record))
+
+
 def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
     with blaming(type(recipe), recipe.parts, "opt"):
         if not isinstance(optimizer := recipe.build_optimizer(wrapper), torch.optim.Optimizer):
@@ -194,7 +200,7 @@ class _OpenRun(_Stored):
             self._beginning = copy_state(self.state())
         self._strayed = True
 
-# %% ../../nbs/engine/16a_runner.ipynb #6a25466d
+# %% ../../nbs/engine/16a_runner.ipynb #10c4d825
 class Runner(_OpenRun):
     """The loop, bound to one run of a recipe."""
 
@@ -233,14 +239,14 @@ class Runner(_OpenRun):
 
     def _save_fitted(self, folder: RunFolder) -> None:
         scratch = self.world.on_main(lambda: partial_name(folder.path / "fitted"))
-        weights = {name: value for name, value in self.state().items() if name.startswith("weights/")}
+        weights = {name: value for name, value in self.state().items() if name.startswith(("weights/", "trained/"))}
         checkpoint = save_checkpoint(scratch, self.step, weights, self.about(), self.world)
 
         def write() -> Path:
             first = folder.path / "fitted"
             places = itertools.chain([first], (first / str(number) for number in itertools.count(2)))
             place = next(place for place in places if not place.exists())
-            model_in(Checkpoint(checkpoint)).write(place)
+            _write_model_of(Checkpoint(checkpoint), place)
             remove_folder(scratch)
             return place
 
@@ -324,9 +330,7 @@ class Runner(_OpenRun):
     def _write_model(self, folder: RunFolder) -> None:
         checkpoint = folder.checkpoints / f"step_{self.step:08d}"
         if not self.already_finished or stored_step(folder.model) != self.step:
-            last = Checkpoint(checkpoint)
-            record = {file.name: partial(shutil.copyfile, file) for file in last.files("trained/")}
-            model_in(last).write(folder.model, Extras(files=record))
+            _write_model_of(Checkpoint(checkpoint), folder.model)
 
     def next_pause(self) -> int:
         every = self.config.eval_every or _ENDLESS
