@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DIRECTIONS', 'flying_ball', 'write_flights', 'write_example', 'compare_inputs', 'run_demo']
 
-# %% ../../nbs/encoder/29_demo.ipynb #775b92dc
+# %% ../../nbs/encoder/29_demo.ipynb #ccb55e83
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from .evaluation import evaluate
 from .patches import Pixels, pasted
 from ..engine.recipe import Example, RecipeClass
 from ..media.images import write_image
+from ..media.outputs import OutputFolder
 from ..media.video import Video, write_video
 from ..show.curves import loss_picture
 from ..show.grids import labelled_rows
@@ -55,14 +56,15 @@ def write_flights(folder: Path, counts: dict[str, int], **shape: int) -> Path:
                     )
     return folder
 
-# %% ../../nbs/encoder/29_demo.ipynb #1d8e8931
+# %% ../../nbs/encoder/29_demo.ipynb #94ecc95e
 def write_example(folder: Path) -> Example:
     """A small folder of clips and images."""
     counts = {"train": 3, "val": 1}
     write_flights(folder, counts, frames=8, size=32)
     for number, clip in enumerate(sorted(folder.glob("*/*/*.mp4"))):
         exposure = flying_ball(clip.parent.name, keyed_rng(0, "exposure", number), frames=8, size=32).max(0)
-        write_image(clip.with_suffix(".png"), exposure)
+        if not clip.with_suffix(".png").exists():
+            write_image(clip.with_suffix(".png"), exposure)
     settings: dict[str, Any] = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
     settings |= {
         "patch_size": 7,
@@ -105,15 +107,17 @@ def _side_by_side(model: Any, paths: list[Path]) -> Pixels:
     ]
     return np.stack([labelled_rows([row[:, t] for row in rows], ["video", *_RATIOS]) for t in range(32)])
 
-# %% ../../nbs/encoder/29_demo.ipynb #a00e5084
+# %% ../../nbs/encoder/29_demo.ipynb #76c34719
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Section:
     """Train under `folder`, or resume there, and report on both models."""
     from researchkit.engine.callbacks.files import read_metrics
 
+    output = OutputFolder(folder, ["inputs.gif"])
     results = compare_inputs(recipe, folder, steps)
     model, scores = results["codec"][0].model, results["codec"][1]
     fed = _side_by_side(model, sorted(folder.glob("clips/val/*/000.mp4")))
-    write_video(folder / "inputs.gif", fed, 8)
+    with output.writing() as staged:
+        write_video(staged / "inputs.gif", fed, 8)
     pictures = [("Balls flying down, left, right and up. Each model sees only what is not grey.", fed)]
     facts = {
         "Tokens for each clip": str(model.inputs.budget()),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_features']
 
-# %% ../../nbs/encoder/21_prediction.ipynb #4fae2ecc
+# %% ../../nbs/encoder/21_prediction.ipynb #b1b7359e
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -23,6 +23,7 @@ from .config import PredictOptions
 from .embedder import Embedder, stacked_features, tokens_of
 from .lists import MEDIA_SUFFIXES
 from ..engine.world import World
+from ..media.outputs import Output, first_bytes
 from ..media.paths import files_in
 from ..media.tables import write_table
 
@@ -63,7 +64,11 @@ def _write_header(file: BinaryIO, shape: tuple[int, ...]) -> None:
     file.seek(0)
     np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
 
-# %% ../../nbs/encoder/21_prediction.ipynb #6c6722f5
+# %% ../../nbs/encoder/21_prediction.ipynb #5814941c
+def _is_table(path: Path) -> bool:
+    return first_bytes(path, 12) == b"row,file\r\n0,"
+
+# %% ../../nbs/encoder/21_prediction.ipynb #7d202ee7
 def write_features(model: Embedder, options: PredictOptions, out: Path, world: World) -> dict[str, Any]:
     """Write `out`, and return facts about it. All processes call this together."""
     if out.suffix != ".npy":
@@ -72,6 +77,12 @@ def write_features(model: Embedder, options: PredictOptions, out: Path, world: W
         raise UserError("name the files to encode, after MODEL")
     if not (files := files_in(options.files, MEDIA_SUFFIXES)):
         raise UserError(f"{options.files[0]} holds no images or videos")
+    table = out.with_suffix(".files.csv")
+    needs_table = not all(named for _, named in files)
+    inputs = [path for path, _ in files]
+    output = world.on_main(lambda: Output(out, inputs))
+    if needs_table:
+        world.on_main(lambda: output.claim(table, _is_table))
     kept, skipped, shape = list[Path](), [], tuple[int, ...]()
     with atomic_file(out) if world.is_main else nullcontext(Path(os.devnull)) as target, target.open("wb") as file:
         for path, result in _rounds(model, files, options, world):
@@ -89,8 +100,10 @@ def write_features(model: Embedder, options: PredictOptions, out: Path, world: W
         if not kept:
             raise UserError(f"no file could be read; {skipped[0]['path']}: {skipped[0]['reason']}")
         _write_header(file, (len(kept), *shape))
+        if world.is_main:
+            output.discard(table, _is_table)
     facts: dict[str, Any] = {"features": str(out), "shape": [len(kept), *shape]}
-    if world.is_main and not all(named for _, named in files):
-        write_table(table := out.with_suffix(".files.csv"), ["row", "file"], enumerate(kept))
+    if world.is_main and needs_table:
+        write_table(table, ["row", "file"], enumerate(kept))
         facts |= {"files": str(table), "skipped": skipped}
     return facts

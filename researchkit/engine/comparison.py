@@ -32,12 +32,13 @@ _INCIDENTAL = {"seed"} | {
     if get_args(Free)[1] in getattr(hint, "__metadata__", ()) and name not in _TELLING
 }
 
-# %% ../../nbs/engine/21_comparison.ipynb #f68b98fe
+# %% ../../nbs/engine/21_comparison.ipynb #03765501
 @dataclass(frozen=True)
 class Result:
     """What a run folder says of its run."""
 
     name: str
+    path: Path
     settings: dict[str, Any]
     data: Any  # the data's identity, if a checkpoint has recorded it
     step: int
@@ -53,7 +54,7 @@ def _evaluated(run: Path, step: int, weights: str) -> list[Score]:
         found |= {(score.name, score.protocol): score for score in scores_of(record, *which)}
     return list(found.values())
 
-# %% ../../nbs/engine/21_comparison.ipynb #385d388d
+# %% ../../nbs/engine/21_comparison.ipynb #b0c065a2
 def read_result(run: Path, name: str) -> Result:
     """The settings and scores in a run folder. Neither its recipe nor its data is needed."""
     config, checkpoint = read_yaml(run / "config.yaml"), resumed_record(run) or {}
@@ -74,7 +75,7 @@ def read_result(run: Path, name: str) -> Result:
         telling["fork_from"] = f"step {parent['step']}"
         before = {key: value for key, value in parent["config"].items() if key in telling.keys() - _OF_FORKS}
         telling |= {f"parent {key}": value for key, value in before.items() if value != config.get(key, value)}
-    return Result(name, telling, checkpoint.get("data"), step, history, scores)
+    return Result(name, run, telling, checkpoint.get("data"), step, history, scores)
 
 # %% ../../nbs/engine/21_comparison.ipynb #545a5469
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

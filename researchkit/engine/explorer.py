@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Views', 'Explorer']
 
-# %% ../../nbs/engine/30_explorer.ipynb #5acfa3f4
+# %% ../../nbs/engine/30_explorer.ipynb #e1500270
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from ..core.errors import UserError, unknown_name
 from ..core.files import atomic_file
+from ..media.outputs import refuse_inputs
 from ..show.curves import figure_picture
 from ..show.figures import ANGLES, draw_rows
 from ..show.panels import Controls, Pixels, Rows, Space, View
@@ -68,11 +69,12 @@ class Views:
         written = (f"{name}={str(value) if isinstance(value, Path) else value!r}" for name, value in values.items())
         return f"{self.call}.figure({', '.join(written)})"
 
-# %% ../../nbs/engine/30_explorer.ipynb #eb6ca3a3
+# %% ../../nbs/engine/30_explorer.ipynb #95c37aaf
 class Explorer(Views):
     """Views that can be shown, drawn and saved."""
 
     window: Any = None
+    check_path: Callable[[Path], object] = staticmethod(lambda path: None)  # raises where `save` must not write
 
     def set(self, **values: Any) -> Self:
         """Change some values for good; an open widget follows."""
@@ -105,6 +107,8 @@ class Explorer(Views):
     def save(self, path: str | Path, zoom: Sequence[float] | None = None, **changes: Any) -> Path:
         """Write the view as .pdf, .svg, .png, .mp4 or .gif, or in a format of its own such as .bvh."""
         (rows, ui), path = self.panels(**changes), Path(path).expanduser()
+        self.check_path(path)
+        refuse_inputs(path, (value for value in ui.values.values() if isinstance(value, str | Path)))
         if (suffix := path.suffix.lower()) in ui.savers:
             ui.savers[suffix](path)
         elif suffix in (".mp4", ".gif"):

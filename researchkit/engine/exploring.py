@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore']
 
-# %% ../../nbs/engine/32_exploring.ipynb #ff9e2db8
+# %% ../../nbs/engine/32_exploring.ipynb #889021a9
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -26,18 +26,21 @@ from .world import pick_device
 from ..media.paths import expand_paths
 from ..show.panels import Controls, Rows, Table, View, note
 
-# %% ../../nbs/engine/32_exploring.ipynb #431c09ab
+# %% ../../nbs/engine/32_exploring.ipynb #41f6fde2
 def _is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
+
+
+def _is_model(path: Path) -> bool:
+    return (path / "checkpoint.json").is_file() or (path / "model.safetensors").is_file()
 
 
 def _recipe_views(
     path: Path, recipe: str | RecipeClass | None, settings: Mapping[str, Any], loading: Mapping[str, Any]
 ) -> dict[str, View]:
     file = path / "config.yaml" if _is_run(path) else None
-    is_model = (path / "checkpoint.json").is_file() or (path / "model.safetensors").is_file()
     stored, model = None, None
-    if is_model or (file and list_checkpoints(path / "checkpoints")):
+    if _is_model(path) or (file and list_checkpoints(path / "checkpoints")):
         stored = open_model(path, loading["checkpoint"], loading["weights"])
         model = stored.build(path, recipe, loading["model"], loading["trust_code"]).to(
             pick_device(loading["device"])
@@ -64,13 +67,26 @@ def _side_by_side(opened: Mapping[str, Callable[[], Mapping[str, View]]], ui: Co
     ui.savers.clear()  # they would save the last run alone
     return rows
 
-# %% ../../nbs/engine/32_exploring.ipynb #6bcb3a49
+# %% ../../nbs/engine/32_exploring.ipynb #c6103bea
 def _written(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_written, value))}]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {_written(item)}" for name, item in value.items()) + "}"
     return repr(os.fspath(value)) if isinstance(value, os.PathLike) else getattr(value, "__name__", repr(value))
+
+
+def _refuse_sources(sources: Sequence[Path], settings: Mapping[str, Any], path: Path) -> None:
+    """Refuse to save a figure over a file of the model, or into the data, where it could become a sample."""
+    for source in sources:
+        refuse_inputs(path, model_files(source))
+        if _is_run(source):
+            known = read_yaml(source / "config.yaml") if (source / "config.yaml").exists() else {}
+        else:
+            known = {} if _is_model(source) else {"data": source}
+        named = known | dict(settings)
+        config = TrainConfig().updated({name: named.get(name, ()) for name in ("data", "val_data")})
+        refuse_inside_data(path, config.data + config.val_data)
 
 
 def explore(
@@ -113,4 +129,6 @@ def explore(
         views = several.views() | {"side by side": partial(_side_by_side, opened)}
     if not views:
         raise UserError(f"there is nothing to explore in {paths[0]}; its recipe has no views of that")
-    return Explorer(views, f"rk.explore({', '.join([_written(source), *arguments])})", **values)
+    explorer = Explorer(views, f"rk.explore({', '.join([_written(source), *arguments])})", **values)
+    explorer.check_path = partial(_refuse_sources, paths, changes)
+    return explorer

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['is_hub_name', 'download', 'check_repository', 'upload']
 
-# %% ../../nbs/engine/11a_hub.ipynb #1836a51e
+# %% ../../nbs/engine/11a_hub.ipynb #7842c635
+import glob
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -53,7 +55,7 @@ def download(name: str) -> Path:
             raise UserError(f"{name} on the Hub is not a researchkit model; the import verb converts an original's")
         return Path(snapshot_download(repository, **where))
 
-# %% ../../nbs/engine/11a_hub.ipynb #2ab85fef
+# %% ../../nbs/engine/11a_hub.ipynb #997c0a01
 def check_repository(name: str) -> None:
     """Refuse a name that cannot be uploaded to."""
     if not (found := _NAME.fullmatch(name)) or found["revision"]:
@@ -65,9 +67,11 @@ def upload(folder: Path, name: str, public: bool = False) -> str:
     from huggingface_hub import HfApi
 
     check_repository(name)
+    manifest = json.loads((folder / "config.json").read_bytes()).get("manifest", {})
+    patterns = [glob.escape(file) for file in ("config.json", "model.safetensors", *manifest)]
     remedy = f"the folder {folder} is complete; check the network and `hf auth login`, and try again"
     with _explained(f"cannot upload to {name}", remedy):
         hub = HfApi()
         address = hub.create_repo(name, private=not public, exist_ok=True)
-        hub.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=[".*", "*/.*", "*__pycache__*"])
+        hub.upload_folder(repo_id=name, folder_path=folder, allow_patterns=patterns)
     return str(address)

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Writers', 'write_shared', 'export_model', 'write_imported']
 
-# %% ../../nbs/engine/24_sharing.ipynb #27e56dd1
-import hashlib
+# %% ../../nbs/engine/24_sharing.ipynb #af3588f5
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from operator import getitem
@@ -18,10 +17,11 @@ from typing import Any
 
 from ..core.errors import UserError
 from .cards import model_card, shareable
-from .models import StoredModel, open_model, with_entry
+from .models import StoredModel, earlier_files, model_files, open_model, with_entry
 from .naming import parse_name
 from .recipe import Conversion, Extras, RecipeClass
 from .scores import evaluations, logged_scores, run_of, scores_of
+from ..media.outputs import Output, refuse_inputs
 
 # %% ../../nbs/engine/24_sharing.ipynb #f5f7cd6f
 Writers = dict[str, Callable[[Path], object]]
@@ -60,24 +60,24 @@ def _own_code(stored: StoredModel) -> Writers:
 
     return {"code": write} if source.is_file() else {}
 
-# %% ../../nbs/engine/24_sharing.ipynb #8947c29e
-def _refuse_to_lose(out: Path) -> None:
+# %% ../../nbs/engine/24_sharing.ipynb #607852ee
+def _check_folder(out: Path, names: Collection[str]) -> None:
+    Output(out, folder=True)
     if out.resolve().name == "model" and run_of(out):
         raise UserError(f"{out} is where its run writes; export to another folder")
-    if (card := out / "README.md").is_file():
-        config = out / "config.json"
-        if (
-            not config.is_file()
-            or hashlib.sha256(card.read_bytes()).hexdigest().encode() not in config.read_bytes()
-        ):
-            raise UserError(f"{card} has words of your own, which would be lost; choose a new or empty folder")
+    ours = earlier_files(out, names)
+    if (out / "README.md").exists() and "README.md" not in ours:
+        raise UserError(f"{out / 'README.md'} has words of your own, which would be lost; move it away first")
+    known = {*names, *(Path(name).parts[0] for name in ours)}
+    others = [path for path in out.glob("[!.]*") if path.name not in known]
+    if others and not (out / ".git").exists():
+        raise UserError(f"{out} holds other files, such as {others[0].name}; choose a new or empty folder")
 
-# %% ../../nbs/engine/24_sharing.ipynb #e5c60669
+# %% ../../nbs/engine/24_sharing.ipynb #3dbde9c5
 def write_shared(
     recipe: RecipeClass, stored: StoredModel, out: Path, files: Mapping[str, Any] | None = None
 ) -> None:
     """Write a model folder with its card, its companions, the recipe's extras and any more `files`."""
-    _refuse_to_lose(out)
     extras = Extras() if stored.own_network else recipe.export_extras(stored.description)
     companions, description = _companions(recipe, stored.description), stored.description
     places = {name: recipe.companions[name].keys for name in companions}
@@ -85,11 +85,11 @@ def write_shared(
         description = with_entry(description, keys, name)
     shared = replace(stored, description=description, lineage=shareable(stored.lineage))
     card = model_card(shared, list(companions)).encode(errors="backslashreplace")
-    config = {"companions": places, "report": stored.report, "card_sha256": hashlib.sha256(card).hexdigest()}
+    config = {**extras.config, "companions": places, "report": stored.report}
     writers = {**extras.files, **(files or {}), **companions, **_own_code(stored)}
-    shared.write(
-        out, Extras({**extras.config, **config}, writers | {"README.md": lambda path: path.write_bytes(card)})
-    )
+    writers["README.md"] = lambda path: path.write_bytes(card)
+    _check_folder(out, writers)
+    shared.write(out, Extras(config, writers))
 
 # %% ../../nbs/engine/24_sharing.ipynb #0b8459c7
 def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
@@ -106,22 +106,25 @@ def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
     settings = {name: value for name, value in settings.items() if not re.fullmatch("out|cache_dir|wandb.*", name)}
     return dict(shareable({"settings": settings, "scores": scores}))
 
-# %% ../../nbs/engine/24_sharing.ipynb #33c61e8b
+# %% ../../nbs/engine/24_sharing.ipynb #f4d15cc6
 def export_model(
     recipe: RecipeClass, path: Path, out: Path, checkpoint: str = "last", weights: str | None = None
 ) -> StoredModel:
     """Carry out the `export` verb."""
+    refuse_inputs(out / "config.json", model_files(path))
     stored = open_model(path, checkpoint, weights)
     if stored.recipe != recipe.name:
         raise UserError(f"{path} holds a {stored.recipe} model; use 'researchkit {stored.recipe} export'")
     write_shared(recipe, replace(stored, report=_report(stored, run_of(path))), out)
     return stored
 
-# %% ../../nbs/engine/24_sharing.ipynb #1e6c8882
+# %% ../../nbs/engine/24_sharing.ipynb #dd3031ca
 def write_imported(
     recipe: RecipeClass, found: Conversion, source: Path, out: Path, licence: str | None
 ) -> str | None:
     """Write the model folder of an original's weights, and return the licence that it records."""
+    for name in ("config.json", "model.safetensors"):
+        refuse_inputs(out / name, [source, source / name])
     if not licence and (card := source / "README.md").is_file():
         stated = re.match(r"---\s*\n(?:(?!---).*\n)*?license: *(\S.*)", card.read_text("utf-8", "replace"))
         licence = stated[1].strip() if stated else None

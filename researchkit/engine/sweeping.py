@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['is_finished', 'run_point', 'point_command', 'run_sweep', 'write_slurm_script']
 
-# %% ../../nbs/engine/26_sweeping.ipynb #c438e346
+# %% ../../nbs/engine/26_sweeping.ipynb #87c03e3a
+import hashlib
 import json
 import os
 import shlex
@@ -23,6 +24,7 @@ from ..core.locks import exclusive_lock
 from .loader import STOP_SIGNALS
 from .sweeps import Point
 from .verbs.evaluate import evaluate_model
+from ..media.outputs import Output, first_bytes
 
 # %% ../../nbs/engine/26_sweeping.ipynb #01c048ff
 def is_finished(point: Point) -> bool:
@@ -119,7 +121,16 @@ def run_sweep(points: Sequence[Point], file: Path, folder: Path, processes: int 
             outcomes["failed" if status else "finished" if is_finished(point) else "stopped"].append(point.out.name)
     return outcomes
 
-# %% ../../nbs/engine/26_sweeping.ipynb #08f67bed
+# %% ../../nbs/engine/26_sweeping.ipynb #81837ba4
+def _with_checksum(script: bytes) -> bytes:
+    return script + f"# sha256 {hashlib.sha256(script).hexdigest()}\n".encode()
+
+
+def _is_unedited(path: Path) -> bool:
+    content = first_bytes(path, 2**24)
+    return content == _with_checksum(content.rpartition(b"# sha256 ")[0])
+
+# %% ../../nbs/engine/26_sweeping.ipynb #2ab90ff0
 def write_slurm_script(points: Sequence[Point], file: Path, folder: Path, processes: int = 1) -> Path:
     """Write `folder/sweep.sbatch`, and return its path."""
     logs = str(folder.absolute()).replace("%", "%%")
@@ -138,6 +149,7 @@ def write_slurm_script(points: Sequence[Point], file: Path, folder: Path, proces
         f"cd {shlex.quote(str(Path.cwd()))}",
         f'exec {shlex.join(point_command(file, folder, processes))} "${{points[$SLURM_ARRAY_TASK_ID]}}"',
     ]
-    with atomic_file(script := folder / "sweep.sbatch") as partial:
-        partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
+    script = Output(folder, [file], folder=True).claim(folder / "sweep.sbatch", _is_unedited)
+    with atomic_file(script) as partial:
+        partial.write_bytes(_with_checksum(os.fsencode("\n".join(lines) + "\n")))
     return script

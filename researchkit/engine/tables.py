@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['File', 'as_text', 'write_csv', 'latex_text', 'as_latex', 'draw_curves', 'write_outputs', 'compare']
 
-# %% ../../nbs/engine/22_tables.ipynb #97b5b625
+# %% ../../nbs/engine/22_tables.ipynb #24124756
 import os
 import textwrap
 import unicodedata
@@ -16,10 +16,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..core.config import read_yaml
 from ..core.errors import UserError
 from ..core.files import atomic_file
 from .comparison import Group, Table, tabulate
+from .models import model_files
 from .scores import in_words
+from ..media.outputs import Output
 from ..media.tables import write_table
 
 # %% ../../nbs/engine/22_tables.ipynb #9665c573
@@ -144,7 +147,17 @@ def draw_curves(table: Table) -> Figure:
     figure.legend(ax.lines, labels, loc="outside lower center", frameon=False)
     return figure
 
-# %% ../../nbs/engine/22_tables.ipynb #9d2030a3
+# %% ../../nbs/engine/22_tables.ipynb #a2efa5b5
+def _inputs(table: Table) -> list[Path]:
+    files: list[Path] = []
+    for run in (run for row in table.rows for run in row.runs):
+        files += model_files(run.path)
+        config = read_yaml(run.path / "config.yaml")
+        for data in map(Path, [*config.get("data", ()), *config.get("val_data", ())]):
+            files += [data, *data.glob("*")]
+    return files
+
+# %% ../../nbs/engine/22_tables.ipynb #dbab8f5c
 File = str | os.PathLike[str] | None
 
 
@@ -152,14 +165,21 @@ def write_outputs(table: Table, csv: File = None, latex: File = None, curves: Fi
     """Write the table in each form for which a file is named."""
     if curves and Path(curves).suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UserError(f"cannot draw curves to {curves}; end the name in .png, .pdf or .svg")
+    named = {"csv": csv, "latex": latex, "curves": curves}
+    paths = {form: Path(file).expanduser() for form, file in named.items() if file}
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise UserError("one form of the table would replace another; give each a file of its own")
+    for path in paths.values():
+        Output(path, _inputs(table) if path.exists() else ())
+    if curves:  # first, as there may be nothing to draw
+        figure = draw_curves(table)
+        with atomic_file(paths["curves"]) as partial:
+            figure.savefig(partial)
     if csv:
-        write_csv(table, Path(csv).expanduser())
+        write_csv(table, paths["csv"])
     if latex:
-        with atomic_file(Path(latex).expanduser()) as partial:
+        with atomic_file(paths["latex"]) as partial:
             partial.write_text(as_latex(table), encoding="ascii")
-    if curves:
-        with atomic_file(Path(curves).expanduser()) as partial:
-            draw_curves(table).savefig(partial)
 
 # %% ../../nbs/engine/22_tables.ipynb #51f8eb90
 def compare(

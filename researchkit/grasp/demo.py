@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEMO_SETTINGS', 'run_demo']
 
-# %% ../../nbs/grasp/21_demo.ipynb #7fa13a38
+# %% ../../nbs/grasp/21_demo.ipynb #195c3e8a
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from .config import EvalOptions, GraspConfig
 from .evaluation import evaluate
 from .tabletop import tabletop, write_tabletops
 from ..media.images import write_image
+from ..media.outputs import OutputFolder
 from ..show.curves import loss_picture
 from ..show.grids import captioned
 from ..show.report import Section
@@ -37,12 +38,14 @@ def _answers(model: Any, tables: int = 3) -> Picture:
     pictures = [np.array(model.predict(image, sentence, count=1).overlay(288)) for image, sentence in asked]
     return captioned(pictures, [sentence for _, sentence in asked], 3)
 
-# %% ../../nbs/grasp/21_demo.ipynb #a00e5084
+# %% ../../nbs/grasp/21_demo.ipynb #419319bf
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None, scenes: int = 600) -> Section:
     """Train under `folder`, or resume there, and report on held-out tables."""
     from researchkit.engine.callbacks.files import read_metrics
     from researchkit.engine.learner import learner
 
+    names = ("grasps.png", "loss.png")
+    output = OutputFolder(folder, names)
     data, run = write_tabletops(folder / "tables", scenes), folder / "run"
     settings: dict[str, Any] = DEMO_SETTINGS | ({} if steps is None else {"steps": steps})
     learn = learner(recipe, data=data, out=run, **settings).run()
@@ -51,8 +54,9 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None, scenes
         ("Three questions about each new table", _answers(learn.model)),
         ("Loss", loss_picture(read_metrics(run))),
     ]
-    for name, (_, picture) in zip(("grasps.png", "loss.png"), pictures, strict=True):
-        write_image(folder / name, picture)
+    with output.writing() as staged:
+        for name, (_, picture) in zip(names, pictures, strict=True):
+            write_image(staged / name, picture)
     facts = {
         "Parameters": f"{sum(parameter.numel() for parameter in learn.model.parameters()):,}",
         "Steps": f"{learn.step:,}",

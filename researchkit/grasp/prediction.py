@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['write_prediction']
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #3b19ba06
+# %% ../../nbs/grasp/18a_prediction.ipynb #15a25d78
 import os
 import re
 import warnings
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..core.progress import reporting
 from .config import PredictOptions
 from .detector import Answer, Detecting
 from ..media.images import IMAGE_SUFFIXES
+from ..media.outputs import Output, first_bytes
 from ..media.paths import files_in
 
 # %% ../../nbs/grasp/18a_prediction.ipynb #4d97462e
@@ -30,27 +30,36 @@ def _stems(photos: list[Path]) -> list[str]:
     counts = Counter(photo.stem.casefold() for photo in photos)
     return [photo.stem + f".{n}" * (counts[photo.stem.casefold()] > 1) for n, photo in enumerate(photos, start=1)]
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #a01e6483
+# %% ../../nbs/grasp/18a_prediction.ipynb #8493abeb
 _MARK = "researchkit overlay"
 _SIGNS = {".png": re.escape(_MARK.encode()), ".json": rb'(?s)^\{\s*"image": .*"text": .*"size": .*"grasps": '}
 
 
 def _is_ours(path: Path) -> bool:
-    with suppress(OSError, KeyError), path.open("rb") as file:
-        return bool(re.search(_SIGNS[path.suffix], file.read(2**16 if path.suffix == ".json" else 256)))
-    return False
+    sign = _SIGNS.get(path.suffix)
+    return bool(sign and re.search(sign, first_bytes(path, 2**16 if path.suffix == ".json" else 256)))
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #0c345714
-def _write_overlay(answer: Answer, path: Path, inputs: set[Path], with_json: bool) -> Path:
-    def taken(path: Path) -> bool:
-        return path.resolve() in inputs or (path.is_file() and not _is_ours(path))
-
-    while taken(path) or (with_json and taken(path.with_suffix(".json"))):
+# %% ../../nbs/grasp/18a_prediction.ipynb #2c384f73
+def _overlay_path(output: Output, path: Path, with_json: bool, taken: set[Path]) -> Path:
+    suffixes = (".png", ".json") if with_json else (".png",)
+    while path in taken or not all(output.is_free(path.with_suffix(suffix), _is_ours) for suffix in suffixes):
         path = path.with_suffix(".overlay.png")
-    (mark := PngInfo()).add_text("Software", _MARK)
+    return path
+
+# %% ../../nbs/grasp/18a_prediction.ipynb #94540ec9
+def _write_overlay(answer: Answer, path: Path) -> None:
+    mark = PngInfo()
+    mark.add_text("Software", _MARK)
     with atomic_file(path) as partial:
         answer.overlay().save(partial, pnginfo=mark, compress_level=3)
-    return path
+
+# %% ../../nbs/grasp/18a_prediction.ipynb #92eeaa0c
+def _discard_earlier(output: Output, written: set[Path]) -> None:
+    beside = [output.path.with_suffix(suffix) for suffix in (".png", ".overlay.png")]
+    for path in {*beside, *output.path.with_suffix("").glob("*.png")} - written:
+        record = path.with_suffix(".json")
+        if record == output.path or not _is_ours(record):
+            output.discard(path, _is_ours)
 
 # %% ../../nbs/grasp/18a_prediction.ipynb #116033af
 def _files(patterns: tuple[Path, ...], suffixes: tuple[str, ...]) -> list[Path]:
@@ -94,7 +103,7 @@ def _record(
     record |= {"depth": str(depth)} if depth else {}
     return record | box | ({"notes": notes} if notes else {}), answer
 
-# %% ../../nbs/grasp/18a_prediction.ipynb #f29476a4
+# %% ../../nbs/grasp/18a_prediction.ipynb #96f45240
 def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> dict[str, Any]:
     """Predict for every photo, write the results, and say what was written."""
     if not options.images:
@@ -107,7 +116,11 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
         or out.suffix.lower() in IMAGE_SUFFIXES
     ):
         raise UserError(f"--out cannot be {out}; give a .json file or a folder, and the picture goes with it")
-    single, inputs = photos == [options.images[0].expanduser()], {path.resolve() for path in photos + depths}
+    single = photos == [options.images[0].expanduser()]
+    output = Output(out, photos + depths, folder=not to_file)
+    if to_file and not single:
+        Output(out.with_suffix(""), folder=True)  # refuses a file where the overlays go
+    overlays: set[Path] = set()
     records, skipped, folder = list[dict[str, Any]](), [], out.with_suffix("") if to_file else out
     with reporting(None if single else "predicting", len(photos)) as report:
         for number, (photo, stem) in enumerate(zip(photos, _stems(photos), strict=True)):
@@ -120,11 +133,15 @@ def write_prediction(model: Detecting, options: PredictOptions, out: Path) -> di
                 continue
             records.append(record)
             wanted = out.with_suffix(".png") if single and to_file else folder / f"{stem}.png"
-            overlay = _write_overlay(answer, wanted, inputs, with_json=not to_file)
+            overlay = _overlay_path(output, wanted, with_json=not to_file, taken=overlays)
+            _write_overlay(answer, overlay)
+            overlays.add(overlay)
             if not to_file:
                 write_json(overlay.with_suffix(".json"), record)
             report(number + 1)
     if to_file:
+        if out.exists():
+            _discard_earlier(output, overlays)
         write_json(out, records[0] if single else {"images": records, "skipped": skipped})
     facts = {"out": str(out)} | ({"notes": records[0]["notes"]} if "notes" in records[0] else {})
     if single:

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['COLOURS', 'tabletop', 'write_tabletops']
 
-# %% ../../nbs/grasp/02a_tabletop.ipynb #09501efe
+# %% ../../nbs/grasp/02a_tabletop.ipynb #e16b4f4a
 import json
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..core.errors import UserError
-from ..core.files import atomic_folder
+from ..core.files import atomic_file
 from ..core.randomness import keyed_rng
 from .rectangles import to_corners, transform
 from .scenes import Scene, Size, Target, shift
+from ..media.outputs import OutputFolder
 from ..media.tables import write_table
 
 # %% ../../nbs/grasp/02a_tabletop.ipynb #f3ade851
@@ -65,15 +65,15 @@ def tabletop(rng: np.random.Generator, objects: int = 3, size: Size = (224, 160)
         targets.append(Target(f"the {colour} {tool}", transform(grasps, matrix), mask))
     return Scene(image, tuple(targets), Image.fromarray(depth))
 
-# %% ../../nbs/grasp/02a_tabletop.ipynb #2990ee81
+# %% ../../nbs/grasp/02a_tabletop.ipynb #c31175a5
 def write_tabletops(folder: Path, scenes: int, objects: int = 3, size: Size = (224, 160)) -> Path:
     """Write `folder/grasps.csv` and its pictures, unless the same ones are there already."""
     made = json.dumps({"scenes": scenes, "objects": objects, "size": size})
     if (folder / ".made").is_file() and (folder / ".made").read_text() == made:
         return folder
-    if folder.is_dir() and not (folder / ".made").is_file() and any(folder.iterdir()):
-        raise UserError(f"{folder} holds other files, which would be lost; choose a new or empty folder")
-    with atomic_folder(folder) as partial:
+    output = OutputFolder(folder, ["grasps.csv"])
+    (folder / ".made").unlink(missing_ok=True)
+    with output.writing() as partial:
         rows = []
         for number in range(scenes):
             scene, name = tabletop(keyed_rng(0, "tabletop", number), objects, size), f"{number:04d}"
@@ -88,5 +88,6 @@ def write_tabletops(folder: Path, scenes: int, objects: int = 3, size: Size = (2
                     (f"{name}.png", target.sentence, *grasp, *files) for grasp in target.grasps.round(2).tolist()
                 ]
         write_table(partial / "grasps.csv", "image text x y width height angle mask depth".split(), rows)
-        (partial / ".made").write_text(made)
+    with atomic_file(folder / ".made") as partial:  # last, as it says that all is there
+        partial.write_text(made)
     return folder

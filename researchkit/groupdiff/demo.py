@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_digits', 'judge', 'run_demo']
 
-# %% ../../nbs/groupdiff/16_demo.ipynb #ed77eaf3
+# %% ../../nbs/groupdiff/16_demo.ipynb #42131360
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from ..engine.recipe import RecipeClass
 from ..media.images import center_crop, read_image, to_array, write_image
+from ..media.outputs import OutputFolder
 from ..show.curves import loss_picture
 from ..show.grids import labelled_rows
 from ..show.report import Section
@@ -42,7 +43,7 @@ def judge(
     classifier = LogisticRegression(max_iter=2000).fit(real, real_labels)
     return float(classifier.score(samples, labels)), spread(samples, labels) / spread(real, real_labels)
 
-# %% ../../nbs/groupdiff/16_demo.ipynb #a00e5084
+# %% ../../nbs/groupdiff/16_demo.ipynb #9943bf21
 _SETTINGS: dict[str, Any] = {
     "image_size": 24,
     "patch_size": 6,
@@ -58,6 +59,7 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
     from researchkit.engine.callbacks.files import read_metrics
     from researchkit.engine.learner import learner
 
+    output = OutputFolder(folder, ["samples.png", "loss.png"])
     data, run = write_digits(folder / "digits"), folder / "run"
     settings: dict[str, Any] = _SETTINGS | ({} if steps is None else {"steps": steps})
     learn = learner(recipe, data=data, out=run, **settings).run()
@@ -71,8 +73,9 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
     real_grid = labelled_rows([real[real_labels == label][:10] for label in range(10)], names)
     loss = loss_picture(records)
     pictures = [("Samples, a row for each class", grid), ("Real digits", real_grid), ("Loss", loss)]
-    write_image(folder / "samples.png", grid)
-    write_image(folder / "loss.png", loss)
+    with output.writing() as staged:
+        write_image(staged / "samples.png", grid)
+        write_image(staged / "loss.png", loss)
     facts = {
         "Parameters": f"{sum(parameter.numel() for parameter in learn.model.parameters()):,}",
         "Steps": f"{learn.step:,}",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['preview_clips', 'run_demo']
 
-# %% ../../nbs/motion/34_demo.ipynb #3c954466
+# %% ../../nbs/motion/34_demo.ipynb #5293b41b
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from ..engine.recipe import Picture, RecipeClass
 from ..engine.world import World
 from ..media.images import write_image
+from ..media.outputs import OutputFolder
 from .config import EvalOptions
 from .data import Split
 from .drawing import side_by_side
@@ -47,7 +48,7 @@ def preview_clips(model: MotionModel, split: Split, count: int, side: int = 192)
             videos[f"{name}_{len(videos)}" if name in videos else name] = np.stack([frames[n] for n in shown])
     return videos
 
-# %% ../../nbs/motion/34_demo.ipynb #16497147
+# %% ../../nbs/motion/34_demo.ipynb #e28f32f1
 _STEPS, _ORDER = 1500, ("walk", "run", "wave", "circle", "squat")
 
 
@@ -61,13 +62,15 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
         "eval_every": 500,
         "text_encoder": "words",
     }
+    output = OutputFolder(folder, ["motion.bvh", "motion.mp4", "motion.png"])
     learn = learner(recipe, data=write_gaits(folder / "gaits", 100), out=folder / "run", **settings).run()
     motion = learn.model.eval().predict([GAITS[kind][0] for kind in _ORDER], 3.0)
-    for name in ("motion.bvh", "motion.mp4"):
-        motion.save(folder / name)
     parts = [slice(start + 20, start + 60) for start in range(0, len(motion.features), 60)]
     still = clips_picture([(motion.features[part], motion.captions[part]) for part in parts], motion.rest)
-    write_image(folder / "motion.png", still)
+    with output.writing() as staged:
+        motion.save(staged / "motion.bvh")
+        motion.save(staged / "motion.mp4")
+        write_image(staged / "motion.png", still)
     pictures = [
         ("One motion, with five prompts in turn", np.stack(list(comparison({"": motion}, side=280)))),
         ("The last two seconds of each prompt", still),

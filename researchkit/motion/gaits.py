@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['GAITS', 'gait', 'write_gaits']
 
-# %% ../../nbs/motion/04_gaits.ipynb #6ded2c8d
+# %% ../../nbs/motion/04_gaits.ipynb #b78487c7
 from pathlib import Path
 
 import numpy as np
 
 from ..core.randomness import keyed_rng
+from ..media.outputs import OutputFolder
 from ..media.tables import write_table
 from .bvh import write_bvh
 from .rotations import Array, from_rotvec, yaw
@@ -59,13 +60,16 @@ def gait(kind: str, frames: int, seed: int = 0) -> Poses:
     root[:, 1] = -on_the_spot[..., 1].min(1)
     return Poses(T_POSE, root, rotations)
 
-# %% ../../nbs/motion/04_gaits.ipynb #58bb2b0c
+# %% ../../nbs/motion/04_gaits.ipynb #7411c867
 def write_gaits(folder: Path, count: int, frames: int = 60, seed: int = 0) -> Path:
     """Write `count` clips and their `captions.csv`, and return the folder."""
     rows = []
-    for number in range(count):
-        take, kind = number // len(GAITS), list(GAITS)[number % len(GAITS)]
-        rows.append((f"{kind}_{take:03d}.bvh", GAITS[kind][take % 2]))
-        write_bvh(folder / rows[-1][0], gait(kind, frames, 100_000 * seed + take), 20)
-    write_table(folder / "captions.csv", ("file", "caption"), rows)
+    with OutputFolder(folder).writing() as staged:
+        for number in range(count):
+            take, place = divmod(number, len(GAITS))
+            kind = list(GAITS)[place]
+            name = f"{kind}_{take:03d}.bvh"
+            write_bvh(staged / name, gait(kind, frames, 100_000 * seed + take), 20)
+            rows.append((name, GAITS[kind][take % 2]))
+        write_table(staged / "captions.csv", ("file", "caption"), rows)
     return folder

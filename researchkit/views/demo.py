@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['preview_pictures', 'transfer_picture', 'run_demo']
 
-# %% ../../nbs/views/20_demo.ipynb #15b179d7
+# %% ../../nbs/views/20_demo.ipynb #e92048fe
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..engine.recipe import Picture, RecipeClass
 from ..media.images import write_image
+from ..media.outputs import OutputFolder
 from ..media.video import write_video
 from ..show.curves import loss_picture
 from ..show.grids import CLIP_FPS, labelled_rows, tile
@@ -67,7 +68,7 @@ def transfer_picture(model: Synthesizer, clips: Tensor) -> Picture:
     }
     return labelled_rows(list(rows.values()), list(rows))
 
-# %% ../../nbs/views/20_demo.ipynb #a00e5084
+# %% ../../nbs/views/20_demo.ipynb #e0ac7e0e
 _STEPS = 2000
 
 
@@ -76,16 +77,18 @@ def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Sec
     from researchkit.engine.callbacks.files import read_metrics
     from researchkit.engine.learner import learner
 
+    output = OutputFolder(folder, ["views.png", "path.gif"])
     train, fresh = write_discs(folder / "train", 1000), write_discs(folder / "fresh", 100, seed=1, twins=True)
     settings: dict[str, Any] = {"steps": _STEPS if steps is None else steps, "eval_every": 500}
     learn = learner(recipe, data=train, val_data=fresh, out=folder / "run", **settings).run()
     model = learn.model.eval()
     scores = evaluate(model, EvalOptions(data=(fresh,), split="all", lpips="never"), learn.world)
-    scenes = [Photos(sorted(scene.glob("*.png"))) for scene in sorted(fresh.iterdir())[:16]]
+    scenes = [Photos(sorted(scene.glob("*.png"))) for scene in sorted(fresh.glob("[0-9]*"))[:16]]
     clips = torch.stack([scene.read(range(model.description["num_frames"]), model.size()) for scene in scenes])
     still, film = transfer_picture(model, clips), preview_pictures(model, clips[:8:2])["path"]
-    write_image(folder / "views.png", still)
-    write_video(folder / "path.gif", film, CLIP_FPS)
+    with output.writing() as staged:
+        write_image(staged / "views.png", still)
+        write_video(staged / "path.gif", film, CLIP_FPS)
     pictures = [
         ("New scenes. Twins are different scenes with the same camera motion.", still),
         ("Flying between the estimated cameras", film),

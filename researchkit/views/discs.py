@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['disc_clip', 'write_discs']
 
-# %% ../../nbs/views/12_discs.ipynb #ca2b99dc
+# %% ../../nbs/views/12_discs.ipynb #f62e2deb
 import json
 from pathlib import Path
 
@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ..core.errors import UserError
+from ..core.files import atomic_folder
 from ..core.randomness import keyed_rng
 
 # %% ../../nbs/views/12_discs.ipynb #722051ad
@@ -34,18 +36,22 @@ def _transforms(shifts: NDArray[np.float64], side: int) -> str:
     lens = {"fl_x": side, "fl_y": side, "cx": side / 2, "cy": side / 2, "w": side, "h": side}
     return json.dumps({**lens, "frames": frames})
 
-# %% ../../nbs/views/12_discs.ipynb #474c9070
+# %% ../../nbs/views/12_discs.ipynb #d180c9bf
 def write_discs(
     folder: Path, scenes: int, seed: int = 0, frames: int = 4, side: int = 32, twins: bool = False
 ) -> Path:
     """Write `folder/<scene>/<frame>.png` with each scene's true cameras. Finished scenes are left alone."""
     for number in range(scenes):
-        if (cameras := folder / f"{number:05d}" / "transforms.json").exists():
+        scene = folder / f"{number:05d}"
+        if (scene / "transforms.json").exists():
             continue
-        cameras.parent.mkdir(parents=True, exist_ok=True)
+        if scene.exists():
+            raise UserError(f"{scene} is not a generated scene, and would be lost; choose a new or empty folder")
         motion = keyed_rng(seed, "discs/motion", place=number // 2 if twins else number)
         shifts = motion.uniform(-3 / 16, 3 / 16, (frames, 2)) * side
-        for frame, pixels in enumerate(disc_clip(keyed_rng(seed, "discs/scene", place=number), shifts, side)):
-            Image.fromarray(pixels).save(cameras.with_name(f"{frame}.png"))
-        cameras.write_text(_transforms(shifts, side))
+        clip = disc_clip(keyed_rng(seed, "discs/scene", place=number), shifts, side)
+        with atomic_folder(scene) as partial:
+            for frame, pixels in enumerate(clip):
+                Image.fromarray(pixels).save(partial / f"{frame}.png")
+            (partial / "transforms.json").write_text(_transforms(shifts, side))
     return folder

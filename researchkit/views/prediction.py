@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['write_prediction']
 
-# %% ../../nbs/views/14a_prediction.ipynb #d56212f8
+# %% ../../nbs/views/14a_prediction.ipynb #933f80a2
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.errors import UserError
-from ..core.files import atomic_folder, write_json
+from ..core.files import write_json
 from ..core.progress import tracked
-from ..engine.opening import refuse_inside_data
-from ..media.images import write_image
+from ..media.images import IMAGE_SUFFIXES, write_image
+from ..media.outputs import OutputFolder, first_bytes, refuse_inside_data
+from ..media.paths import files_in
 from ..media.video import write_video
 from .camera_files import ESTIMATED
 from .config import PredictOptions
@@ -27,15 +29,15 @@ from .frames import pixel_intrinsics
 from .scenes import Photos
 from .synthesizer import Reconstruction, Synthesizer
 
-# %% ../../nbs/views/14a_prediction.ipynb #3622504f
+# %% ../../nbs/views/14a_prediction.ipynb #7aff155b
 class _Shot(NamedTuple):
     path: Path
     pose: NDArray[np.float64]  # 4 × 4, camera to world
     lens: dict[str, float]  # w, h, fl_x, fl_y, cx and cy
 
 
-def _shots(found: Reconstruction, out: Path) -> list[_Shot]:
-    """Each view's file and camera. A video's frames become files here."""
+def _shots(found: Reconstruction, out: Path, staged: Path) -> list[_Shot]:
+    """Each view's file and camera. A video's frames become files in `staged`, on their way to `out`."""
     cameras = found.cameras.map(lambda values: values.cpu().double())
     poses, shots = cameras.seen_from(cameras[:1]).matrices().numpy(), []
     if not np.isfinite(poses).all() or not cameras.f.isfinite().all():
@@ -47,7 +49,9 @@ def _shots(found: Reconstruction, out: Path) -> list[_Shot]:
         if isinstance(found.scene, Photos):
             path = found.scene.paths[index]
         else:
-            write_image(path := out / "images" / f"frame_{index:06d}.png", picture)
+            name = f"images/frame_{index:06d}.png"
+            write_image(staged / name, picture)
+            path = out / name
         height, width = picture.shape[:2]
         lens = (
             width,
@@ -57,12 +61,12 @@ def _shots(found: Reconstruction, out: Path) -> list[_Shot]:
         shots.append(_Shot(path, pose, dict(zip(("w", "h", "fl_x", "fl_y", "cx", "cy"), lens, strict=True))))
     return shots
 
-# %% ../../nbs/views/14a_prediction.ipynb #f619557b
-def _write_transforms(path: Path, shots: list[_Shot]) -> None:
+# %% ../../nbs/views/14a_prediction.ipynb #64527d02
+def _write_transforms(path: Path, shots: list[_Shot], out: Path) -> None:
     frames = [
         {
             "file_path": Path(
-                os.path.relpath(shot.path.parent.resolve(), path.parent.resolve()), shot.path.name
+                os.path.relpath(shot.path.parent.resolve(), out.resolve()), shot.path.name
             ).as_posix(),
             "transform_matrix": (shot.pose * [1, -1, -1, 1] + 0.0).tolist(),
             **shot.lens,
@@ -76,7 +80,7 @@ def _write_transforms(path: Path, shots: list[_Shot]) -> None:
         {"generator": "researchkit", "camera_model": "PINHOLE", **(median if one_size else {}), "frames": frames},
     )
 
-# %% ../../nbs/views/14a_prediction.ipynb #992b3640
+# %% ../../nbs/views/14a_prediction.ipynb #c5ce08bc
 def _write_colmap(folder: Path, shots: list[_Shot]) -> None:
     cameras = ["# CAMERA_ID MODEL WIDTH HEIGHT fx fy cx cy"]
     images = ["# IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME"]
@@ -86,33 +90,34 @@ def _write_colmap(folder: Path, shots: list[_Shot]) -> None:
         cameras.append(" ".join(map(str, [number, "PINHOLE", *shot.lens.values()])))
         fields = [number, *quaternion.tolist(), *inverse[:3, 3].tolist(), number, shot.path.name]
         images += [" ".join(map(str, fields)), ""]
-    with atomic_folder(folder) as partial:
-        for name, lines in {"cameras": cameras, "images": images, "points3D": []}.items():
-            (partial / f"{name}.txt").write_bytes(b"".join(os.fsencode(f"{line}\n") for line in lines))
+    folder.mkdir()
+    for name, lines in {"cameras": cameras, "images": images, "points3D": []}.items():
+        (folder / f"{name}.txt").write_bytes(b"".join(os.fsencode(f"{line}\n") for line in lines))
 
-# %% ../../nbs/views/14a_prediction.ipynb #799773d7
-def _refuse_to_replace(out: Path) -> None:
-    ours = {"cameras.txt", "images.txt", "points3D.txt"}
-    others = [
-        path for path in out.glob("colmap/[!.]*") if path.name not in ours or not (out / "transforms.json").exists()
-    ]
-    if (cameras := out / "transforms.json").exists() and ESTIMATED.encode() not in cameras.read_bytes():
-        others.append(cameras)
-    if others := others + [out] * out.is_file():
-        raise UserError(
-            f"{others[0]} is not from an earlier prediction and would be lost; choose another --out folder"
-        )
+# %% ../../nbs/views/14a_prediction.ipynb #ae1776ff
+_NAMES = ("transforms.json", "path.mp4", "colmap/cameras.txt", "colmap/images.txt", "colmap/points3D.txt")
 
-# %% ../../nbs/views/14a_prediction.ipynb #f29476a4
+
+def _checked_folder(out: Path, source: tuple[Path, ...]) -> OutputFolder:
+    refuse_inside_data(out, source)
+    if binary := next(out.glob("colmap/*.bin"), None):
+        raise UserError(f"{binary} is of another COLMAP model, which would be lost; choose another --out folder")
+    inputs = [path for path, _ in files_in(source, IMAGE_SUFFIXES)] if out.exists() else []
+    head = first_bytes(out / "transforms.json", 2**26)
+    frames = re.findall(r'"(images/frame_\d+\.png)"', head.decode(errors="replace"))
+    return OutputFolder(out, _NAMES, inputs, unlisted=[*_NAMES, *frames] if ESTIMATED.encode() in head else [])
+
+# %% ../../nbs/views/14a_prediction.ipynb #8ee1b6f6
 def write_prediction(model: Synthesizer, options: PredictOptions, out: Path) -> dict[str, Any]:
     """Carry out the `predict` verb."""
-    refuse_inside_data(out, options.source)
-    _refuse_to_replace(out)
+    folder = _checked_folder(out, options.source)
     found = model.predict(options.source, options.image_size, options.max_frames)
-    shots, length = _shots(found, out), (len(found.cameras) - 1) * options.steps + 1
-    _write_transforms(out / "transforms.json", shots)
-    _write_colmap(out / "colmap", shots)
-    film = found.fly_through(options.steps, options.nearest, options.chunk)
-    write_video(out / "path.mp4", tracked(film, length, "painting"), options.fps)
+    length = (len(found.cameras) - 1) * options.steps + 1
+    with folder.writing() as staged:
+        shots = _shots(found, out, staged)
+        _write_transforms(staged / "transforms.json", shots, out)
+        _write_colmap(staged / "colmap", shots)
+        film = found.fly_through(options.steps, options.nearest, options.chunk)
+        write_video(staged / "path.mp4", tracked(film, length, "painting"), options.fps)
     files = {"transforms": out / "transforms.json", "colmap": out / "colmap", "video": out / "path.mp4"}
     return {"cameras": len(shots), "video_frames": length} | {name: str(path) for name, path in files.items()}

@@ -1,0 +1,99 @@
+"""What every recipe promises about files: nothing of the user's is lost, nothing secret leaks, nothing is mixed."""
+
+import shutil
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import yaml
+from support import cli, contents, succeed
+from test_conformance import Case
+
+import researchkit as rk
+from researchkit.engine.recipe import find_recipe
+
+RUN = {"preset": "tiny", "steps": 1, "log_every": 1, "eval_every": 0, "device": "cpu"}
+
+
+@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
+def case(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    example = find_recipe(request.param).example(folder / "data")
+    (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
+    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
+    case.learner(case.reference).run()
+    return case
+
+
+def put(folder, *names):
+    """Write files of the user's, and return their contents."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"my own {name}")
+    return {name: (folder / name).read_bytes() for name in names}
+
+
+def assert_refused(folder, message, *command):
+    before = contents(folder)
+    outcome = cli(*command)
+    assert outcome.status == 2 and message in outcome.err, outcome.err
+    assert contents(folder) == before
+
+
+def test_export_leaves_the_rest_of_a_clone(case, tmp_path):
+    mine = put(tmp_path, ".git/HEAD", ".notes", ".gitattributes", "LICENSE", "code/notes.py")
+    for _ in range(2):
+        succeed(cli(case.name, "export", case.reference, "--out", tmp_path))
+        assert mine.items() <= contents(tmp_path).items()
+    assert not list(tmp_path.glob(".partial-*"))
+    rk.load(tmp_path)
+    assert_refused(tmp_path, "also an input", case.name, "export", tmp_path, "--out", tmp_path)
+    put(tmp_path, "README.md")
+    assert_refused(tmp_path, "would be lost", case.name, "export", case.reference, "--out", tmp_path)
+
+
+def test_a_run_leaves_what_the_user_put_in_its_model_and_code(case, tmp_path):
+    run = shutil.copytree(case.reference, tmp_path / "run")
+    mine = put(run, "model/.git/HEAD", "model/README.md", "code/notes.txt")
+    case.learner(run, steps=2).run()
+    assert mine.items() <= contents(run).items()
+
+
+def test_predict_spares_its_inputs_and_the_model(case, tmp_path):
+    predict = (case.name, "predict", case.reference, *case.example.predict_flags, "--out")
+    for name in ("model/config.json", "run.json", "checkpoints/step_00000001/checkpoint.json"):
+        assert_refused(case.reference, "also an input", *predict, case.reference / name)
+    for file in filter(Path.is_file, map(Path, case.example.predict_flags)):
+        assert_refused(case.example.data, "also an input", *predict, file)
+
+
+def test_predict_replaces_its_own_files_and_no_others(case, tmp_path):
+    out = tmp_path / case.example.predict_out
+    case.predict(case.reference, tmp_path)
+    first = contents(tmp_path)
+    case.predict(case.reference, tmp_path)
+    assert contents(tmp_path) == first
+    for name in first:
+        if tmp_path / name != out and not Path(name).name.startswith("."):
+            mine = put(tmp_path, name)
+            cli(case.name, "predict", case.reference, *case.example.predict_flags, "--out", out)
+            assert mine.items() <= contents(tmp_path).items()
+            (tmp_path / name).write_bytes(first[name])
+
+
+def test_generated_data_replaces_nothing_of_the_users(case, tmp_path):
+    names = [name for name in contents(case.example.data) if not Path(name).name.startswith(".")]
+    mine = put(tmp_path, ".git/HEAD", *{Path(name).suffix: name for name in names[::-1]}.values())
+    try:
+        find_recipe(case.name).example(tmp_path)
+    except rk.UserError as error:
+        assert "would be lost" in str(error)
+    assert mine.items() <= contents(tmp_path).items()
+
+
+def test_tables_and_figures_spare_the_run_and_its_data(case, tmp_path):
+    table = next(case.example.data.glob("*.csv"), case.reference / "metrics.jsonl")
+    for flag, file in [("--csv", table), ("--latex", case.reference / "config.yaml")]:
+        assert_refused(file.parent, "also an input", "compare", case.reference, flag, file)
+    with pytest.raises(rk.UserError, match="inside the data"):
+        rk.explore(case.reference).save(case.example.data / "figure.png")
