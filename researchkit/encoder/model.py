@@ -128,7 +128,7 @@ class Block(nn.Module):
         out: Tensor = x + self.mlp(self.layer_norm2(x))
         return out
 
-# %% ../../nbs/encoder/02_model.ipynb #9d1de651
+# %% ../../nbs/encoder/02_model.ipynb #a8e34656
 class AttentionPool(nn.Module):
     """Tokens [B, N, D] to one vector [B, D]."""
 
@@ -139,7 +139,7 @@ class AttentionPool(nn.Module):
         self.norm, self.mlp = nn.RMSNorm(width, eps), MLP(width, hidden)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        attended = self.attention(self.probe.expand(len(tokens), -1, -1), tokens, tokens, need_weights=False)[0]
+        attended = self.attention(self.probe.expand(tokens.shape[0], -1, -1), tokens, tokens, need_weights=False)[0]
         attended = attended[:, 0].to(self.norm.weight.dtype)
         out: Tensor = attended + self.mlp(self.norm(attended))
         return out

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_cfgs', 'TimmEncoder', 'load_timm_model']
 
-# %% ../../nbs/encoder/23_timm_models.ipynb #1039573b
+# %% ../../nbs/encoder/23_timm_models.ipynb #996423a9
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,6 +16,7 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from .exporting import trained_size
 from .model import MEAN, SIZES, STD, ViT, ViTConfig
 from ..engine.models import open_model
 from ..engine.state import load_weights
@@ -123,7 +124,7 @@ def _register(size: str) -> None:
 for _size in SIZES:
     _register(_size)
 
-# %% ../../nbs/encoder/23_timm_models.ipynb #6710654f
+# %% ../../nbs/encoder/23_timm_models.ipynb #79142c67
 def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmEncoder:
     """A run or a model folder as a timm model, with a new classifier if `num_classes` is given."""
     from timm import create_model
@@ -131,7 +132,7 @@ def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmE
     stored = open_model(path)
     if stored.recipe != "encoder" or stored.own_network:
         raise UserError(f"{path} holds a {stored.own_network or stored.recipe} model, not the encoder's own ViT")
-    network, sides = stored.description["network"], stored.description["inputs"]["image_size"]
+    network, sides = stored.description["network"], trained_size(stored.description)
     size = min(SIZES, key=lambda name: abs(SIZES[name].hidden_size - network["hidden_size"]))
     model: Any = create_model(
         f"ov_encoder_{size}", pretrained_cfg_overlay={"input_size": (3, sides[0], sides[-1])}, **network

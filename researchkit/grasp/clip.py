@@ -142,7 +142,7 @@ class CausalBlock(nn.Module):
         out: Tensor = x + self.mlp(self.ln_2(x))
         return out
 
-# %% ../../nbs/grasp/05_clip.ipynb #eacea896
+# %% ../../nbs/grasp/05_clip.ipynb #74a99e9f
 class ClipText(nn.Module):
     """Tokens [B, L] to word features [B, L, width] and sentence vectors [B, out]."""
 
@@ -159,5 +159,5 @@ class ClipText(nn.Module):
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         embedded = self.token_embedding(tokens) + self.positional_embedding[: tokens.shape[1]]
         words = self.ln_final(self.transformer(embedded))
-        ends = words[torch.arange(len(tokens), device=tokens.device), tokens.argmax(1)]
+        ends = words[torch.arange(tokens.shape[0], device=tokens.device), tokens.argmax(1)]
         return words, ends @ self.text_projection

@@ -19,10 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from .clip import for_convolutions
 from .encoders import DepthEncoder, Words, build_backbone
 
-# %% ../../nbs/grasp/07_model.ipynb #e7c81b4a
+# %% ../../nbs/grasp/07_model.ipynb #d3c269c5
 class _BatchNorm1d(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
+        if self.training and x.shape[0] > 1:
             return super().forward(x)
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
@@ -45,7 +45,7 @@ def _conv(norm: str, before: int, after: int, size: int) -> nn.Sequential:
 def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(for_convolutions(x), scale_factor=2, mode="bilinear")
 
-# %% ../../nbs/grasp/07_model.ipynb #f0854ff1
+# %% ../../nbs/grasp/07_model.ipynb #a7d7b64a
 class _WithCoordinates(nn.Module):
     def __init__(self, norm: str, width: int) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class _WithCoordinates(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows, columns = (torch.linspace(-1, 1, side, device=x.device, dtype=x.dtype) for side in x.shape[2:])
-        places = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).expand(len(x), -1, -1, -1)
+        places = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).expand(x.shape[0], -1, -1, -1)
         out: Tensor = self.conv1(torch.cat([x, places], 1))
         return out
 
@@ -144,7 +144,7 @@ def _sum_of_taps(responses: Tensor) -> Tensor:
     shifted = [tap[..., t // 3 : t // 3 + height, t % 3 : t % 3 + width] for t, tap in enumerate(taps)]
     return sum(shifted[1:], shifted[0])
 
-# %% ../../nbs/grasp/07_model.ipynb #0f6dd79d
+# %% ../../nbs/grasp/07_model.ipynb #6d585942
 class Projector(nn.Module):
     """A map at stride 16 to `groups` maps at stride 4."""
 
@@ -165,7 +165,7 @@ class Projector(nn.Module):
         kernel, bias = made[:, :-1].unflatten(1, (self.inner, 9)), made[:, -1, None, None, None]
         weights, offsets = (p.view(-1, self.inner, p.numel() // len(p)) for p in spread.parameters())
         weights, offsets = (torch.einsum("qct,gcd->qgtd", kernel, p).flatten(1, 2) for p in (weights, offsets))
-        responses = torch.baddbmm(offsets, weights, x.flatten(2)).view(len(x), -1, 9, *x.shape[2:])
+        responses = torch.baddbmm(offsets, weights, x.flatten(2)).view(x.shape[0], -1, 9, *x.shape[2:])
         if not self.guided:
             return torch.add(_sum_of_taps(responses), bias)
         mask = _sum_of_taps(responses[:, :1]) + bias

@@ -56,14 +56,14 @@ def draw_training_noise(
         "noise": rng.standard_normal((DRAWS_PER_TOKEN, masked, token_size), dtype=np.float32),
     }
 
-# %% ../../nbs/groupdiff/07_mar.ipynb #f548becf
+# %% ../../nbs/groupdiff/07_mar.ipynb #bfc3df07
 def _along_tokens(places: Tensor, width: int) -> Tensor:
     return places.unsqueeze(-1).expand(-1, -1, width)
 
 
 def take_tokens(tokens: Tensor, places: Tensor) -> Tensor:
     """The entries `places` [B, n] of `tokens` [B or 1, T, D], as [B, n, D]."""
-    return tokens.expand(len(places), -1, -1).gather(1, _along_tokens(places, tokens.shape[2]))
+    return tokens.expand(places.shape[0], -1, -1).gather(1, _along_tokens(places, tokens.shape[2]))
 
 # %% ../../nbs/groupdiff/07_mar.ipynb #326ed8ee
 def put_tokens(tokens: Tensor, places: Tensor, values: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class _Layers(nn.Module):
         """Save memory by recomputing each block, the head's too, in the backward pass."""
         self.grad_checkpointing = self.diffloss.net.grad_checkpointing = enable
 
-# %% ../../nbs/groupdiff/07_mar.ipynb #2ca51d48
+# %% ../../nbs/groupdiff/07_mar.ipynb #e6f9c857
 class MAR(_Layers):
     """A masked autoencoder that conditions a diffusion model of single tokens."""
 
@@ -167,7 +167,7 @@ class MAR(_Layers):
     def decode(self, encoded: Tensor, visible: Tensor) -> Tensor:
         """The condition of every token, [B, T, D]."""
         h, copies = self.decoder_embed(encoded), self.class_copies
-        filled = put_tokens(self.mask_token.expand(len(h), self.tokens, -1), visible, h[:, copies:])
+        filled = put_tokens(self.mask_token.expand(h.shape[0], self.tokens, -1), visible, h[:, copies:])
         h = torch.cat([h[:, :copies], filled], dim=1) + self.decoder_pos_embed_learned
         z: Tensor = self.decoder_norm(self._through(self.decoder_blocks, h)[:, copies:])
         return z + self.diffusion_pos_embed_learned

@@ -70,7 +70,7 @@ class TokenHead(nn.Module):
         output: Tensor = self.final_layer(h.unsqueeze(1), c)  # each token as a sequence of one
         return output.squeeze(1)
 
-# %% ../../nbs/groupdiff/07a_token_head.ipynb #23eaf3a1
+# %% ../../nbs/groupdiff/07a_token_head.ipynb #8e836233
 class TokenDiffusion(nn.Module):
     """The head with its noising process: a loss when called, and a sampler."""
 
@@ -118,7 +118,7 @@ class TokenDiffusion(nn.Module):
             output = outputs[0]
             if z_null is not None:
                 output[:, :size] = outputs[1, :, :size].lerp(output[:, :size], scale)
-            t = torch.full((len(x),), index, device=x.device)
+            t = torch.full((x.shape[0],), index, device=x.device)
             _, x0, _, log_variance = process.predict(output, x, t)
             x = process.posterior_mean(x0 if clip is None else x0.clamp(-clip, clip), x, t)
             if index:

@@ -88,7 +88,7 @@ def _initialise(network: nn.Module) -> None:
             nn.init.normal_(layer.weight, std=0.02) if small else nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
 
-# %% ../../nbs/motion/15_model.ipynb #5ad0cc29
+# %% ../../nbs/motion/15_model.ipynb #26a3b9a1
 class Denoiser(nn.Module):
     """FloodDiffusion 2's transformer; the defaults are the published size."""
 
@@ -147,7 +147,7 @@ class Denoiser(nn.Module):
         ages: Tensor | None = None,  # [B, N], frames since each token's prompt began; only with `cross_rope`
     ) -> Tensor:
         if (cells := self.cells) > 1:
-            x = x.reshape(len(x), x.shape[1] * cells, -1)
+            x = x.reshape(x.shape[0], x.shape[1] * cells, -1)
             ages = None if ages is None else ages.repeat_interleave(cells, 1)
             levels, frames, sentence, mask = (
                 each.repeat_interleave(cells, 1) for each in (levels, frames, sentence, mask)
@@ -165,7 +165,7 @@ class Denoiser(nn.Module):
             arguments = (x, shared, text.layers[number], memories[number] if memories else None)
             x = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         out: Tensor = self.head(x, embedding)
-        return out.reshape(len(out), -1, cells * out.shape[2])
+        return out.reshape(out.shape[0], -1, cells * out.shape[2])
 
 # %% ../../nbs/motion/15_model.ipynb #9b11cc56
 def random_denoiser(
