@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERBS', 'main']
 
-# %% ../../nbs/cli/02_main.ipynb #5144fd2d
+# %% ../../nbs/cli/02_main.ipynb #cbaab4d7
 import json
 import os
 import sys
@@ -18,6 +18,7 @@ from typing import Any
 from .. import __version__
 from .facts import Worded
 from ..core.errors import UserError, unknown_name
+from ..core.secrets import redact
 
 # %% ../../nbs/cli/02_main.ipynb #5c02ae9f
 VERBS = {
@@ -108,7 +109,7 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
     facts: dict[str, Any] = function(find_recipe(name), arguments[2:])
     return facts
 
-# %% ../../nbs/cli/02_main.ipynb #c33babd1
+# %% ../../nbs/cli/02_main.ipynb #e9922161
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -129,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError) and not error.filename:
             raise
         problem = error if isinstance(error, UserError) else f"cannot use {error.filename}: {error.strerror}"
-        print(f"error: {problem}", file=sys.stderr)
+        print(redact(f"error: {problem}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted; the same command carries on from what was saved", file=sys.stderr)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shareable', 'model_card']
 
-# %% ../../nbs/engine/23_cards.ipynb #19d62561
+# %% ../../nbs/engine/23_cards.ipynb #04043b8c
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,21 +14,19 @@ from typing import Any
 
 import yaml
 
+from ..core.secrets import map_strings, without_home, without_secrets
 from .models import StoredModel
-from .provenance import redact
 
-# %% ../../nbs/engine/23_cards.ipynb #2398ebe0
+# %% ../../nbs/engine/23_cards.ipynb #b873fa94
 def shareable(value: Any) -> Any:
     """JSON values without absolute paths and without secrets."""
-    if isinstance(value, Mapping):
-        return {key: shareable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [shareable(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    return redact(
-        Path(value).name if os.path.isabs(value) else re.sub(r"(?<![\w:/.*])/(?:[^\s/,;']+/)+", "", value)
-    )
+
+    def shortened(_: str, text: str) -> str:
+        if os.path.isabs(text):
+            return Path(without_home(text)).name
+        return re.sub(r"(?<![\w:/.*~])(~?/(?:[^\s/,;']+/)+|~/)", "", without_home(text))
+
+    return map_strings(shortened, without_secrets(value))
 
 # %% ../../nbs/engine/23_cards.ipynb #49888a4c
 def _text(value: object) -> str:

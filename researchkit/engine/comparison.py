@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'read_result', 'find_runs', 'summary_of', 'Group', 'Table', 'tabulate']
 
-# %% ../../nbs/engine/21_comparison.ipynb #7cde7737
+# %% ../../nbs/engine/21_comparison.ipynb #9cb7d07d
 import glob
 import json
 import os
@@ -17,9 +17,11 @@ from typing import Any, get_args
 
 from ..core.config import Free, read_yaml
 from ..core.errors import UserError, unknown_name
+from ..core.secrets import without_secrets
 from .callbacks.files import read_metrics
 from .checkpoints import resumed_record
 from .config import TrainConfig
+from .provenance import code_record
 from .scores import Score, evaluations, logged_scores, scores_of
 
 # %% ../../nbs/engine/21_comparison.ipynb #e2707ba6
@@ -32,7 +34,7 @@ _INCIDENTAL = {"seed"} | {
     if get_args(Free)[1] in getattr(hint, "__metadata__", ()) and name not in _TELLING
 }
 
-# %% ../../nbs/engine/21_comparison.ipynb #03765501
+# %% ../../nbs/engine/21_comparison.ipynb #df869416
 @dataclass(frozen=True)
 class Result:
     """What a run folder says of its run."""
@@ -41,6 +43,9 @@ class Result:
     path: Path
     settings: dict[str, Any]
     data: Any  # the data's identity, if a checkpoint has recorded it
+    code: list[tuple[int, str]]  # each version, with the step from which it ran
+    start: list[str]  # checksums of the weights that it was fine-tuned from, if they were recorded
+    seeds: tuple[int, ...]  # its own, and a fork's parent's
     step: int
     history: dict[int, list[Score]]  # what training logged
     scores: list[Score]  # the last of each, and those of `eval`
@@ -54,10 +59,11 @@ def _evaluated(run: Path, step: int, weights: str) -> list[Score]:
         found |= {(score.name, score.protocol): score for score in scores_of(record, *which)}
     return list(found.values())
 
-# %% ../../nbs/engine/21_comparison.ipynb #b0c065a2
+# %% ../../nbs/engine/21_comparison.ipynb #09c4514a
 def read_result(run: Path, name: str) -> Result:
     """The settings and scores in a run folder. Neither its recipe nor its data is needed."""
     config, checkpoint = read_yaml(run / "config.yaml"), resumed_record(run) or {}
+    config.setdefault("reader_version", 1)
     history = logged_scores(read_metrics(run))
     step = max([checkpoint.get("step", 0), *history])
     settings = {
@@ -71,11 +77,24 @@ def read_result(run: Path, name: str) -> Result:
     last = {score.name: score for at in sorted(history) for score in history[at]}
     scores = [*last.values(), *_evaluated(run, step, "ema" if settings["ema_decay"] else "raw")]
     telling = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+    seeds = [settings["seed"]]
     if parent := checkpoint.get("parent"):  # forks of a run's repeats are repeats too
+        seeds.append(parent["config"]["seed"])
         telling["fork_from"] = f"step {parent['step']}"
         before = {key: value for key, value in parent["config"].items() if key in telling.keys() - _OF_FORKS}
         telling |= {f"parent {key}": value for key, value in before.items() if value != config.get(key, value)}
-    return Result(name, run, telling, checkpoint.get("data"), step, history, scores)
+    return Result(
+        name=name,
+        path=run,
+        settings=without_secrets(telling),
+        data=checkpoint.get("data"),
+        code=[(version["step"], version["id"]) for version in code_record(run)["versions"]],
+        start=[origin["weights"] for origin in checkpoint.get("lineage", []) if "weights" in origin],
+        seeds=tuple(seeds),
+        step=step,
+        history=history,
+        scores=scores,
+    )
 
 # %% ../../nbs/engine/21_comparison.ipynb #545a5469
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -93,16 +112,18 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         raise UserError("there is nothing to compare; give run folders, or a sweep's folder")
     return list(dict.fromkeys(found))
 
-# %% ../../nbs/engine/21_comparison.ipynb #2eb73eb0
-def _with_data_settled(results: list[Result]) -> list[Result]:
+# %% ../../nbs/engine/21_comparison.ipynb #b28c98b0
+def _with_paths_settled(results: list[Result]) -> list[Result]:
     settled: list[Result] = []
     for result in results:
         twin = next((other for other in settled if result.data and other.data == result.data), result)
         paths = {name: twin.settings[name] for name in ("data", "val_data")}
+        twin = next((other for other in settled if result.start and other.start == result.start), result)
+        paths["init_from"] = twin.settings["init_from"]
         settled.append(replace(result, settings=result.settings | paths))
     return settled
 
-# %% ../../nbs/engine/21_comparison.ipynb #43ac4b4c
+# %% ../../nbs/engine/21_comparison.ipynb #9f183065
 def _grouped(results: list[Result]) -> list[tuple[dict[str, Any], list[Result]]]:
     def split(settings: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[Result]]]:
         names = dict.fromkeys(name for own in settings for name in own)
@@ -116,12 +137,13 @@ def _grouped(results: list[Result]) -> list[tuple[dict[str, Any], list[Result]]]
     settings = [dict(result.settings) for result in results]
     if any(len({result.step for result in members}) > 1 for _, members in split(settings)):
         settings = [own | {"step": result.step} for own, result in zip(settings, results, strict=True)]
-    contents = [json.dumps(result.data, sort_keys=True) for result in results]
-    versions = {
-        r.name: list(dict.fromkeys(contents)).index(key) + 1 for r, key in zip(results, contents, strict=True)
-    }
-    if any(len({versions[r.name] for r in members if r.data}) > 1 for _, members in split(settings)):
-        settings = [own | {"data version": versions[r.name]} for own, r in zip(settings, results, strict=True)]
+    for kind in ("data", "code", "start"):
+        contents = {result.name: json.dumps(getattr(result, kind), sort_keys=True) for result in results}
+        distinct = list(dict.fromkeys(contents.values()))
+        known = [[run for run in members if getattr(run, kind)] for _, members in split(settings)]
+        if any(len({contents[run.name] for run in members}) > 1 for members in known):
+            for own, result in zip(settings, results, strict=True):
+                own[f"{kind} version"] = distinct.index(contents[result.name]) + 1
 
     def order(group: tuple[dict[str, Any], list[Result]]) -> list[tuple[bool, float, str]]:
         return [
@@ -138,7 +160,7 @@ def summary_of(values: Sequence[float | None]) -> dict[str, float | None]:
         return {"mean": None, "std": None}
     return {"mean": statistics.fmean(finite), "std": statistics.stdev(finite) if len(finite) > 1 else None}
 
-# %% ../../nbs/engine/21_comparison.ipynb #0e950b69
+# %% ../../nbs/engine/21_comparison.ipynb #3573658a
 @dataclass(frozen=True)
 class Group:
     """Repeats of one experiment."""
@@ -146,6 +168,12 @@ class Group:
     settings: dict[str, Any]  # those that differ between groups
     runs: list[Result]
     metrics: dict[str, dict[str, float | None]]  # by column, the mean and the std
+
+    @property
+    def seeds(self) -> list[list[Result]]:
+        """The runs of each seed."""
+        distinct = dict.fromkeys(run.seeds for run in self.runs)
+        return [[run for run in self.runs if run.seeds == seeds] for seeds in distinct]
 
 
 @dataclass(frozen=True)
@@ -159,7 +187,12 @@ class Table:
     def to_json(self) -> dict[str, Any]:
         """The table as JSON values."""
         rows = [
-            {"settings": row.settings, "runs": [run.name for run in row.runs], "metrics": row.metrics}
+            {
+                "settings": row.settings,
+                "runs": [run.name for run in row.runs],
+                "n": len(row.seeds),
+                "metrics": row.metrics,
+            }
             for row in self.rows
         ]
         protocols = {heading: protocol for heading, (_, protocol) in self.columns.items() if protocol}
@@ -177,24 +210,30 @@ def _columns(results: list[Result], metrics: Sequence[str]) -> dict[str, tuple[s
     ordered = [kind for name in metrics or names for kind in sorted(kinds) if kind[0] == name]
     return {f"{k[0]} [{protocols.index(k[1]) + 1}]" if k in several else k[0]: k for k in ordered}
 
-# %% ../../nbs/engine/21_comparison.ipynb #56786918
+# %% ../../nbs/engine/21_comparison.ipynb #2f1b7a33
 def tabulate(paths: Iterable[str | os.PathLike[str]], metrics: Sequence[str] = ()) -> Table:
     """The table of some runs, with all their scores or only `metrics`."""
     runs = find_runs(paths)
     root = os.path.commonpath([run.parent for run in runs])
     started = [run for run in runs if (run / "config.yaml").exists()]
-    results = _with_data_settled([read_result(run, os.path.relpath(run, root)) for run in started])
+    results = _with_paths_settled([read_result(run, os.path.relpath(run, root)) for run in started])
     notes = [f"{os.path.relpath(run, root)} has not begun" for run in runs if run not in started]
     columns, rows = _columns(results, metrics), []
     for settings, members in _grouped(results):
-        summaries = {}
+        row = Group(settings, members, {})
+        for same in row.seeds:
+            if len(same) > 1:
+                notes.append(f"{', '.join(run.name for run in same)} have the same seed, and count as one")
         for heading, kind in columns.items():
-            values = [
-                score.value for run in members for score in run.scores if (score.name, score.protocol) == kind
-            ]
+            values = []
+            for same in row.seeds:
+                own = [score.value for run in same for score in run.scores if (score.name, score.protocol) == kind]
+                values += [summary_of(own)["mean"]] if own else []
             if values:
-                summaries[heading] = summary_of(values)
-            if 0 < len(values) < len(members):
-                notes.append(f"only {len(values)} of the {len(members)} runs like {members[0].name} have {heading}")
-        rows.append(Group(settings, members, summaries))
+                row.metrics[heading] = summary_of(values)
+            if 0 < len(values) < len(row.seeds):
+                notes.append(
+                    f"only {len(values)} of the {len(row.seeds)} runs like {members[0].name} have {heading}"
+                )
+        rows.append(row)
     return Table(rows, columns, notes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore']
 
-# %% ../../nbs/engine/32_exploring.ipynb #889021a9
+# %% ../../nbs/engine/32_exploring.ipynb #2d198fdc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,16 +13,18 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..core.config import resolve_config
+from ..core.config import read_yaml, resolve_config
 from ..core.errors import UserError
 from ..core.files import read_record
 from .checkpoints import list_checkpoints
+from .config import TrainConfig
 from .explorer import Explorer
-from .models import open_model
+from .models import model_files, open_model
 from .recipe import RecipeClass, find_recipe
 from .run_folder import FORMAT_VERSION
 from .run_views import RunViews
 from .world import pick_device
+from ..media.outputs import refuse_inputs, refuse_inside_data
 from ..media.paths import expand_paths
 from ..show.panels import Controls, Rows, Table, View, note
 

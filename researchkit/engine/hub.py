@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_hub_name', 'download', 'check_repository', 'upload']
 
-# %% ../../nbs/engine/11a_hub.ipynb #7842c635
+# %% ../../nbs/engine/11a_hub.ipynb #eac11118
 import glob
 import json
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
-from .provenance import redact
+from ..core.secrets import redact
 from ..layers.pretrained import find_model
 
 # %% ../../nbs/engine/11a_hub.ipynb #6260feef

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log', 'logging_to']
 
-# %% ../../nbs/engine/14_logs.ipynb #925bb90c
+# %% ../../nbs/engine/14_logs.ipynb #a9b7c320
 import logging
 import sys
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from ..core.errors import UserError
 from ..core.progress import in_notebook
+from ..core.secrets import redact
 
 # %% ../../nbs/engine/14_logs.ipynb #4f71c3b6
 log = logging.getLogger("researchkit")
@@ -23,17 +24,20 @@ log = logging.getLogger("researchkit")
 # %% ../../nbs/engine/14_logs.ipynb #5f031005
 _all_ = ["log"]
 
-# %% ../../nbs/engine/14_logs.ipynb #cd27afec
+# %% ../../nbs/engine/14_logs.ipynb #0e1453f4
 class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         try:
-            tqdm.write(prefix + record.getMessage(), file=sys.stdout if in_notebook() else sys.stderr)
+            tqdm.write(prefix + redact(record.getMessage()), file=sys.stdout if in_notebook() else sys.stderr)
         except (OSError, UnicodeError):
             pass  # a closed pipe is no reason to stop training, and the file has the message
 
-# %% ../../nbs/engine/14_logs.ipynb #71ccd38f
+# %% ../../nbs/engine/14_logs.ipynb #761724c3
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['PartName', 'PartNames', 'parse_name', 'look_in', 'import_named', 'import_preferring']
 
-# %% ../../nbs/engine/00a_naming.ipynb #28370d0b
+# %% ../../nbs/engine/00a_naming.ipynb #f4999466
 import ast
 import importlib
+import inspect
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +20,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from ..core.errors import UserError, unknown_name
+from ..core.secrets import REDACTED
 
 # %% ../../nbs/engine/00a_naming.ipynb #250e98ff
 def parse_name(text: str) -> tuple[str, str, dict[str, Any]]:
@@ -70,7 +73,15 @@ def look_in(folders: Iterable[Path]) -> None:
     ]
     importlib.invalidate_caches()
 
-# %% ../../nbs/engine/00a_naming.ipynb #9537c458
+# %% ../../nbs/engine/00a_naming.ipynb #ca684f07
+def _without_redacted(target: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    required = set()
+    with suppress(TypeError, ValueError):  # it has no signature
+        parameters = inspect.signature(target).parameters.values()
+        required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    return {name: value for name, value in arguments.items() if value != REDACTED or name in required}
+
+# %% ../../nbs/engine/00a_naming.ipynb #1de24024
 def import_named(kind: str, text: str) -> tuple[Any, dict[str, Any]]:
     """The object that `text` names, and its arguments. This runs the module."""
     try:
@@ -85,17 +96,34 @@ def import_named(kind: str, text: str) -> tuple[Any, dict[str, Any]]:
         if not hasattr(found, step):
             raise unknown_name(kind, step, [one for one in dir(found) if one[0] != "_"], module)
         found = getattr(found, step)
-    return found, arguments
+    return found, _without_redacted(found, arguments)
 
-# %% ../../nbs/engine/00a_naming.ipynb #aeaf6785
+# %% ../../nbs/engine/00a_naming.ipynb #efd205c3
+@contextmanager
+def _looking_first_in(folder: Path) -> Iterator[None]:
+    loaded, writes = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # the folder is not ours to change
+    try:
+        yield
+    except UserError:
+        for name in sys.modules.keys() - loaded:  # or half a package would hide the whole one
+            if Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "").is_relative_to(folder):
+                del sys.modules[name]
+        raise
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = writes
+
+# %% ../../nbs/engine/00a_naming.ipynb #9370e76a
 def import_preferring(folder: Path | None, kind: str, text: str) -> Any:
     """What `text` names, with its arguments bound, from `folder` if that holds the module."""
     look_in([Path.cwd()])
-    sys.path.insert(0, first := str(folder.absolute()) if folder else sys.path[0])
-    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # the folder is not ours to change
     try:
+        with _looking_first_in(folder.absolute()) if folder else nullcontext():
+            found, arguments = import_named(kind, text)
+    except UserError as error:
+        if not isinstance(error.__cause__, ImportError | FileNotFoundError):
+            raise
         found, arguments = import_named(kind, text)
-    finally:
-        sys.path.remove(first)
-        sys.dont_write_bytecode = writes
     return partial(found, **arguments) if arguments else found

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'refuse_other_run', 'RunFolder']
 
-# %% ../../nbs/engine/15_run_folder.ipynb #964a3604
+# %% ../../nbs/engine/15_run_folder.ipynb #5ebe6944
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,17 @@ import yaml
 from ..core.errors import UserError
 from researchkit.core.files import (
     atomic_file,
-    atomic_folder,
     read_record,
     sweep_partials,
     write_json,
     write_record,
 )
 from ..core.locks import exclusive_lock
+from ..core.secrets import without_secrets
 from .checkpoints import Checkpoint, Damaged, list_checkpoints
 from .config import TrainConfig
 from .logs import log, logging_to
-from .provenance import describe_environment, source_files
+from .provenance import changed_files, code_of, describe_environment, record_code, versions_with
 from .world import World
 
 # %% ../../nbs/engine/15_run_folder.ipynb #790683e6
@@ -44,10 +45,14 @@ def _data_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list
             found.append(f"the {split} data differs in its {' and '.join(changed)}")
     return found
 
-# %% ../../nbs/engine/15_run_folder.ipynb #edee3ff5
+# %% ../../nbs/engine/15_run_folder.ipynb #3675923e
 def refuse_other_run(checkpoint: Checkpoint, config: TrainConfig, about: Mapping[str, Any]) -> None:
     """Refuse to continue `checkpoint` with data, parts or settings that would make it another run."""
-    stored = checkpoint.record
+    stored = checkpoint.record | without_secrets({key: checkpoint.record[key] for key in ("config", "parts")})
+    about = {**about, "parts": without_secrets(about["parts"])}
+    asked = config.to_dict()
+    hidden = {name: value for name, value in without_secrets(asked).items() if value != asked[name]}
+    config = replace(config, **hidden)
     settings = stored["config"] | ({} if checkpoint.step else {"schedule_steps": config.schedule_steps})
     differences = _data_differences(stored["data"], about["data"])
     differences += config.differences(settings | {"cycles": config.to_dict()["cycles"]})
@@ -60,9 +65,9 @@ def refuse_other_run(checkpoint: Checkpoint, config: TrainConfig, about: Mapping
             "Undo the change, or choose another --out for a new run"
         )
 
-# %% ../../nbs/engine/15_run_folder.ipynb #e14677ea
+# %% ../../nbs/engine/15_run_folder.ipynb #a8149ca5
 FORMAT_VERSION = 1
-_OUR_NAMES = ("config.yaml", "env.json", "code", "metrics.jsonl", "checkpoints", "model")
+_OUR_NAMES = ("config.yaml", "env.json", "code", "code.json", "metrics.jsonl", "checkpoints", "model", "profile")
 
 
 class _Looking:
@@ -110,7 +115,7 @@ class _Looking:
             raise UserError(f"cannot resume {self.path}: {cause}. Choose another --out for a new run")
         return None, {}
 
-# %% ../../nbs/engine/15_run_folder.ipynb #9cd7c61c
+# %% ../../nbs/engine/15_run_folder.ipynb #4ee66e9f
 class RunFolder(_Looking):
     """The files of one run. All processes call its methods together."""
 
@@ -128,7 +133,7 @@ class RunFolder(_Looking):
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(exclusive_lock(self.path / ".lock", timeout=2))  # a killed owner needs a moment
-            for folder in (self.path, self.checkpoints, self.media):
+            for folder in (self.path, self.checkpoints, self.media, self.model, self.path / "code"):
                 sweep_partials(folder)
             if stored := self._read_id():
                 return stored
@@ -147,22 +152,30 @@ class RunFolder(_Looking):
             log.warning("%s; it is set aside as %s, and an earlier one is used", cause, path.rename(aside).name)
         self.damaged = {}
 
-    def describe(self, config: TrainConfig, parts: Iterable[Any], fresh: bool) -> None:
-        """Write the config, the environment and, for a `fresh` run, the source."""
-        self.world.on_main(lambda: self._describe(config, source_files(parts), fresh))
+    def describe(self, config: TrainConfig, parts: Sequence[Any], fresh: bool) -> None:
+        """Write the config, the environment and the code. `parts` are the recipe, then all that it runs with."""
+        self.world.on_main(lambda: self._write_code(config, parts, fresh))
+        self.world.on_main(lambda: self._write_settings(config))
 
-    def _describe(self, config: TrainConfig, sources: Mapping[str, str], fresh: bool) -> None:
-        settings = config.to_dict() | {"out": "."}  # paths are relative to the file, so the folder can move
+    def _write_settings(self, config: TrainConfig) -> None:
+        settings = without_secrets(config.to_dict())
+        settings["out"] = "."  # paths are relative to the file, so the folder can move
         with atomic_file(self.path / "config.yaml") as partial:
             partial.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         write_json(self.path / "env.json", describe_environment(self.world))
-        if fresh or not (self.path / "code").exists():
-            with atomic_folder(self.path / "code") as partial:
-                for name, text in sources.items():
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    (partial / name).write_text(text, encoding="utf-8")
-        kept = {name: self.path / "code" / name for name in sources}
-        if changed := [
-            name for name, path in kept.items() if not path.exists() or path.read_text("utf-8") != sources[name]
-        ]:
+
+    def _write_code(self, config: TrainConfig, parts: Sequence[Any], fresh: bool) -> None:
+        recipe, *others = parts
+        callbacks = {id(part): part for part in others if "learn" in getattr(part, "__dict__", ())}
+        code = code_of(recipe, list(callbacks.values()))
+        if not fresh:
+            versions = versions_with(code, max(list_checkpoints(self.checkpoints)), self.path)
+        elif config.fork_from and config.fork_from.exists():
+            versions = versions_with(code, Checkpoint(config.fork_from).step, config.fork_from.parent.parent)
+        else:
+            versions = versions_with(code, 0, None)
+        withheld = record_code(self.path, code, versions, fresh)
+        for name, line in withheld.items() if fresh else ():
+            log.warning("%s is not copied to the run's code/, as its line %d holds a secret", name, line)
+        if changed := [name for name in changed_files(self.path, code) if name not in withheld]:
             log.warning("the code has changed since this run began: %s", ", ".join(sorted(changed)[:8]))

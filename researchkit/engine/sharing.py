@@ -5,10 +5,14 @@
 # %% auto #0
 __all__ = ['Writers', 'write_shared', 'export_model', 'write_imported']
 
-# %% ../../nbs/engine/24_sharing.ipynb #af3588f5
+# %% ../../nbs/engine/24_sharing.ipynb #8e6b0b89
+import ast
+import importlib.util
+import json
 import re
 import shutil
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from operator import getitem
@@ -16,14 +20,32 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UserError
+from ..core.secrets import REDACTED, map_strings, redact, secret_line, without_home, without_secrets
 from .cards import model_card, shareable
-from .models import StoredModel, earlier_files, model_files, open_model, with_entry
+from .models import StoredModel, model_files, open_model, with_entry
 from .naming import parse_name
+from .provenance import code_record
 from .recipe import Conversion, Extras, RecipeClass
 from .scores import evaluations, logged_scores, run_of, scores_of
+from .sources import file_in, imports_of, own_file, syntax_tree, with_imports
 from ..media.outputs import Output, refuse_inputs
 
-# %% ../../nbs/engine/24_sharing.ipynb #f5f7cd6f
+# %% ../../nbs/engine/24_sharing.ipynb #a6049a4c
+def _anonymous(value: Any) -> Any:
+    return map_strings(lambda _, text: without_home(text), without_secrets(value))
+
+# %% ../../nbs/engine/24_sharing.ipynb #9eacceaf
+def _copy_cleared(source: Path, target: Path) -> None:
+    shutil.copyfile(source, target)
+    if source.suffix == ".md":
+        text = source.read_text("utf-8", "surrogateescape")
+        target.write_text(without_home(redact(text)), "utf-8", "surrogateescape")
+    elif source.match("*config.json"):
+        config = json.loads(source.read_bytes())
+        if _anonymous(config) != config:
+            target.write_text(json.dumps(_anonymous(config), indent=2), "utf-8")
+
+# %% ../../nbs/engine/24_sharing.ipynb #1590d24b
 Writers = dict[str, Callable[[Path], object]]
 
 
@@ -33,7 +55,7 @@ def _copy_pretrained(source: Path, target: Path) -> None:
     target.mkdir()
     for file in source.iterdir():
         if file.is_file() and re.fullmatch(wanted, file.name):
-            shutil.copyfile(file, target / file.name)
+            _copy_cleared(file, target / file.name)
 
 # %% ../../nbs/engine/24_sharing.ipynb #13c540ec
 def _companions(recipe: RecipeClass, description: Mapping[str, Any]) -> Writers:
@@ -47,33 +69,69 @@ def _companions(recipe: RecipeClass, description: Mapping[str, Any]) -> Writers:
             writers[name] = partial(_copy_pretrained, inner if (inner / "config.json").exists() else source)
     return writers
 
-# %% ../../nbs/engine/24_sharing.ipynb #ac18a785
+# %% ../../nbs/engine/24_sharing.ipynb #c8abc678
+def _check_source(path: Path, is_exact: bool) -> None:
+    source = path.read_text("utf-8", "replace")
+    if line := secret_line(source):
+        raise UserError(f"{path}, line {line}, holds a secret; take it out of that copy, and export again")
+    for line, text in enumerate(source.split("\n"), start=1):
+        if without_home(text) != text:
+            raise UserError(f"{path}, line {line}, holds a home path; take it out of that copy, and export again")
+        if REDACTED in text and not is_exact:
+            raise UserError(f"{path}, line {line}, was altered as it was copied; mend that copy, and export again")
+
+# %% ../../nbs/engine/24_sharing.ipynb #9b4693a8
+def _refuse_missing_imports(code: Path, name: str) -> None:
+    package = ".".join(Path(name).parent.parts)
+    tree = syntax_tree(code / name)
+    certain = imports_of(tree.body, package)  # and not within a function or a `try`
+    for module in sorted(imports_of(ast.walk(tree), package)):
+        top = module.partition(".")[0]
+        is_kept = file_in(code, top) or (code / top).is_dir()
+        is_unknown = not (is_kept or top in sys.modules or importlib.util.find_spec(top))
+        is_own = top != "researchkit" and (own_file(module) or file_in(Path.cwd(), module))
+        if not file_in(code, module) and (is_own or (is_unknown and module in certain)):
+            raise UserError(f"{code / name} imports {module}; put a copy of it in {code}, and export again")
+
+# %% ../../nbs/engine/24_sharing.ipynb #4658c73e
 def _own_code(stored: StoredModel) -> Writers:
     if not (stored.names_its_network and stored.code):
         return {}
-    file = Path(*parse_name(str(stored.own_network))[0].split(".")).with_suffix(".py")
-    source = stored.code / file
+    code = stored.code
+    record = code_record(code.parent)
+
+    def locate(module: str) -> Path | None:
+        if module.partition(".")[0] == "researchkit":
+            return None
+        stem = module.replace(".", "/")
+        for name in record["withheld"].keys() & {f"{stem}.py", f"{stem}/__init__.py"}:
+            if not (code / name).exists():
+                raise UserError(
+                    f"{name}, line {record['withheld'][name]}, holds a secret, so the run kept no copy to ship; "
+                    f"put one without it at {code / name}, and export again"
+                )
+        return file_in(code, module)
+
+    files = with_imports([parse_name(str(stored.own_network))[0]], locate)
+    for name, path in files.items():
+        _check_source(path, record["exact"])
+        if not record["exact"]:
+            _refuse_missing_imports(code, name)
 
     def write(folder: Path) -> None:
-        (folder / file).parent.mkdir(parents=True)
-        shutil.copyfile(source, folder / file)
+        for name, path in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
 
-    return {"code": write} if source.is_file() else {}
+    return {"code": write} if files else {}
 
-# %% ../../nbs/engine/24_sharing.ipynb #607852ee
-def _check_folder(out: Path, names: Collection[str]) -> None:
+# %% ../../nbs/engine/24_sharing.ipynb #080b137f
+def _check_folder(out: Path) -> None:
     Output(out, folder=True)
     if out.resolve().name == "model" and run_of(out):
         raise UserError(f"{out} is where its run writes; export to another folder")
-    ours = earlier_files(out, names)
-    if (out / "README.md").exists() and "README.md" not in ours:
-        raise UserError(f"{out / 'README.md'} has words of your own, which would be lost; move it away first")
-    known = {*names, *(Path(name).parts[0] for name in ours)}
-    others = [path for path in out.glob("[!.]*") if path.name not in known]
-    if others and not (out / ".git").exists():
-        raise UserError(f"{out} holds other files, such as {others[0].name}; choose a new or empty folder")
 
-# %% ../../nbs/engine/24_sharing.ipynb #3dbde9c5
+# %% ../../nbs/engine/24_sharing.ipynb #601d6325
 def write_shared(
     recipe: RecipeClass, stored: StoredModel, out: Path, files: Mapping[str, Any] | None = None
 ) -> None:
@@ -83,12 +141,16 @@ def write_shared(
     places = {name: recipe.companions[name].keys for name in companions}
     for name, keys in places.items():
         description = with_entry(description, keys, name)
-    shared = replace(stored, description=description, lineage=shareable(stored.lineage))
+    shared = replace(
+        stored,
+        description=_anonymous(description),
+        own_network=_anonymous(stored.own_network),
+        lineage=shareable(stored.lineage),
+    )
     card = model_card(shared, list(companions)).encode(errors="backslashreplace")
-    config = {**extras.config, "companions": places, "report": stored.report}
+    config = {**_anonymous(extras.config), "companions": places, "report": stored.report}
     writers = {**extras.files, **(files or {}), **companions, **_own_code(stored)}
     writers["README.md"] = lambda path: path.write_bytes(card)
-    _check_folder(out, writers)
     shared.write(out, Extras(config, writers))
 
 # %% ../../nbs/engine/24_sharing.ipynb #0b8459c7
@@ -106,11 +168,12 @@ def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
     settings = {name: value for name, value in settings.items() if not re.fullmatch("out|cache_dir|wandb.*", name)}
     return dict(shareable({"settings": settings, "scores": scores}))
 
-# %% ../../nbs/engine/24_sharing.ipynb #f4d15cc6
+# %% ../../nbs/engine/24_sharing.ipynb #baee8e45
 def export_model(
     recipe: RecipeClass, path: Path, out: Path, checkpoint: str = "last", weights: str | None = None
 ) -> StoredModel:
     """Carry out the `export` verb."""
+    _check_folder(out)
     refuse_inputs(out / "config.json", model_files(path))
     stored = open_model(path, checkpoint, weights)
     if stored.recipe != recipe.name:
@@ -118,11 +181,12 @@ def export_model(
     write_shared(recipe, replace(stored, report=_report(stored, run_of(path))), out)
     return stored
 
-# %% ../../nbs/engine/24_sharing.ipynb #dd3031ca
+# %% ../../nbs/engine/24_sharing.ipynb #745623e1
 def write_imported(
     recipe: RecipeClass, found: Conversion, source: Path, out: Path, licence: str | None
 ) -> str | None:
     """Write the model folder of an original's weights, and return the licence that it records."""
+    _check_folder(out)
     for name in ("config.json", "model.safetensors"):
         refuse_inputs(out / name, [source, source / name])
     if not licence and (card := source / "README.md").is_file():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Point', 'point_name', 'plan_sweep']
 
-# %% ../../nbs/engine/25_sweeps.ipynb #4a8a0d6e
+# %% ../../nbs/engine/25_sweeps.ipynb #08ff8ba4
 import hashlib
 import itertools
 import json
@@ -19,6 +19,7 @@ from typing import Any
 from ..core.config import Settings, read_yaml
 from ..core.errors import UserError, unknown_name
 from ..core.limits import MAX_SWEEP_POINTS, over_limit
+from ..core.secrets import without_secrets
 from .config import TrainConfig
 from .naming import look_in
 from .opening import settle_config
@@ -45,11 +46,12 @@ class Point:
         asked = [{name: values[name] for name in self.settings}, self.eval_options and self.eval_options.to_dict()]
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
-# %% ../../nbs/engine/25_sweeps.ipynb #40d117d0
+# %% ../../nbs/engine/25_sweeps.ipynb #9de817ec
 def point_name(values: Mapping[str, Any]) -> str:
     """A folder name such as `lr=0.001,seed=0`."""
     words = {name: in_words(value) for name, value in values.items()}
-    safe = {name: re.sub(r"[^A-Za-z0-9.+_-]+", "_", word)[-40:].strip("_") for name, word in words.items()}
+    shown = without_secrets(words)
+    safe = {name: re.sub(r"[^A-Za-z0-9.+_-]+", "_", word)[-40:].strip("_") for name, word in shown.items()}
     name = ",".join(f"{key}={word}" for key, word in safe.items())
     digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:6]
     return name if safe == words and len(name) <= 150 else f"{name[:150]}-{digest}"

@@ -153,14 +153,14 @@ def unchanged(folder: Path, manifest: Mapping[str, str]) -> set[str]:
     inside = [name for name in manifest if (root / name).resolve() == root / name and not os.path.isabs(name)]
     return {name for name in inside if (root / name).is_file() and checksum(root / name) == manifest[name]}
 
-# %% ../../nbs/media/08_outputs.ipynb #844e3b4a
+# %% ../../nbs/media/08_outputs.ipynb #46a22845
 def _is_replaceable(folder: Path, ours: Collection[str]) -> bool:
     """Whether nothing is lost if `folder` is renamed away."""
     if not folder.exists():
         return True
     if not ours or folder == Path.cwd() or os.path.ismount(folder):
         return False
-    known = {folder / part for name in ours for part in (name, *Path(name).parents)}
+    known = {folder / part for name in ours for part in (Path(name), *Path(name).parents)}
     return all(path in known for path in folder.rglob("*"))
 
 # %% ../../nbs/media/08_outputs.ipynb #603fc8e1

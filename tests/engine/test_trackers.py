@@ -87,7 +87,7 @@ def test_a_key_in_the_environment_the_command_and_the_source_is_nowhere_in_the_f
     assert (
         "failed" not in succeed(spawn(run := tmp_path / "run", KEY, script=tmp_path / "mine.py", env=offline)).err
     )
-    assert "class Mine" in (run / "code" / "mine.py").read_text() and list(run.glob("wandb/*/*.wandb"))
+    assert "mine.py is not copied" in (run / "log.txt").read_text() and list(run.glob("wandb/*/*.wandb"))
     assert [name for name, content in contents(run).items() if KEY.encode() in content] == []
     assert yaml.safe_load((run / "config.yaml").read_text())["wandb"]
 

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['Tracker', 'TensorBoard', 'Wandb']
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #078743aa
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #531442d5
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...core.secrets import without_secrets
 from .base import RunCallback
 from .files import preview_path
 from ..logs import log
-from ..provenance import redact
+from ..provenance import command_line
 from ..recipe import Picture
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #556333ec
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #2959ab4f
 class Tracker(RunCallback):
     """A dashboard that may fail harmlessly. Subclasses define `open`, `scalars`, `image`, `clip`, `close`."""
 
@@ -30,9 +32,7 @@ class Tracker(RunCallback):
                 action(*arguments)
             except Exception as error:
                 self.working: bool = False
-                log.warning(
-                    "%s failed, and training goes on without it: %s", type(self).__name__, redact(str(error))
-                )
+                log.warning("%s failed, and training goes on without it: %s", type(self).__name__, error)
 
     def before_fit(self) -> None:
         self.working = True
@@ -81,7 +81,7 @@ class TensorBoard(Tracker):
     def close(self) -> None:
         self.writer.close()
 
-# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #62e7add6
+# %% ../../../nbs/engine/callbacks/13_trackers.ipynb #c0f1c36c
 class Wandb(Tracker):
     """Log to Weights & Biases."""
 
@@ -92,8 +92,8 @@ class Wandb(Tracker):
         import wandb
 
         config, folder = self.learn.config, self.learn.folder
-        command = " ".join(sys.argv)  # wandb's metadata would store it, with any key in it
-        settings = wandb.Settings(console="off", save_code=False, x_disable_meta=redact(command) != command)
+        has_secret = command_line(sys.argv) != shlex.join(sys.argv)  # which wandb's metadata would store
+        settings = wandb.Settings(console="off", save_code=False, x_disable_meta=has_secret)
         for wait in {"login_timeout", "finish_timeout"} & type(settings).model_fields.keys():
             if f"WANDB_{wait.upper()}" not in os.environ:
                 setattr(settings, wait, self.patience)
@@ -107,7 +107,7 @@ class Wandb(Tracker):
             dir=folder.path,
             settings=settings,
         )
-        self.client.config.update(config.to_dict(), allow_val_change=True)
+        self.client.config.update(without_secrets(config.to_dict()), allow_val_change=True)
         self.client.define_metric("*", step_metric="step")
 
     def scalars(self, record: dict[str, Any]) -> None:
