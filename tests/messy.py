@@ -53,7 +53,9 @@ class Style:
 STYLES = {
     "notepad": Style("utf-8-sig", "\r\n", windows_paths=True),
     "powershell": Style("utf-16", "\r\n", quoting=csv.QUOTE_ALL, other_header=True),
-    "german excel": Style("cp1252", "\r\n", ";", ",", sep_line=True, title="Aufnahmen März 2024", empty_rows=True),
+    "german excel": Style(
+        "utf-8-sig", "\r\n", ";", ",", sep_line=True, title="Aufnahmen März 2024", empty_rows=True
+    ),
     "pasted cells": Style("utf-16", "\r\n", "\t", ",", title="My data, v1.2", other_header=True),
     "quoted decimals": Style(decimal=",", empty_rows=True),
     "old mac": Style(line_end="\r", separator=";", mac_accents=True),

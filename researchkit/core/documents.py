@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['read_yaml', 'parse_json', 'read_json']
 
-# %% ../../nbs/core/02b_documents.ipynb #6f63249b
+# %% ../../nbs/core/02b_documents.ipynb #e76471b9
 import json
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -176,7 +176,7 @@ def parse_json(content: str | bytes, name: object) -> Any:
         raise Unreadable(name, _TOO_DEEP)
     return value
 
-# %% ../../nbs/core/02b_documents.ipynb #f2d052a6
-def read_json(path: Path) -> Any:
+# %% ../../nbs/core/02b_documents.ipynb #79df1b01
+def read_json(path: Path, errors: Literal["strict", "replace"] = "strict") -> Any:
     """The value in a JSON file."""
-    return parse_json(read_text(path, long_lines=True), path)
+    return parse_json(read_text(path, long_lines=True, errors=errors), path)

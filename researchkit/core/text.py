@@ -5,34 +5,33 @@
 # %% auto #0
 __all__ = ['decode_text', 'read_text']
 
-# %% ../../nbs/core/02a_text.ipynb #dda05298
+# %% ../../nbs/core/02a_text.ipynb #41f8120c
 import codecs
 import re
 from pathlib import Path
+from typing import Literal
 
 from .errors import Unreadable
 from .limits import MAX_LINE, over_limit
 
-# %% ../../nbs/core/02a_text.ipynb #c680269a
+# %% ../../nbs/core/02a_text.ipynb #4b570c27
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_PLAINLY_UTF8 = re.compile(rb"\A\xef\xbb\xbf|(\xc3|\xe2\x80)[\x80-\xbf]")  # its mark, accents and curly quotes
 _NOT_TEXT = "the file is not plain text; save it as text or CSV, in UTF-8"
 
 
-def decode_text(data: bytes, name: object) -> str:
+def decode_text(data: bytes, name: object, errors: Literal["strict", "replace"] = "strict") -> str:
     """`data` as text; `name` is for messages."""
-    wide = data.startswith(_UTF16)
-    if not wide and b"\0" in data:
+    import webencodings  # type: ignore[import-untyped]
+
+    if b"\0" in data and not data.startswith(_UTF16):
         raise Unreadable(name, _NOT_TEXT)
     try:
-        text = data.decode("utf-16" if wide else "utf-8")
+        text: str = webencodings.decode(data, "utf-8", errors=errors)[0]
     except UnicodeDecodeError as error:
-        if wide or _PLAINLY_UTF8.search(data):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise Unreadable(
-                name, f"line {line} is cut short or in another encoding; save it all in UTF-8"
-            ) from error
-        text = data.decode("cp1252", errors="replace")
+        before = error.object[: error.start].decode(error.encoding)
+        line = len(re.findall(r"\r\n?|\n", before)) + 1
+        advice = 'save the file as UTF-8 (in Excel, "CSV UTF-8")'
+        raise Unreadable(name, f"line {line} is cut short or in another encoding; {advice}") from error
     if "\0" in text:
         raise Unreadable(name, _NOT_TEXT)
     text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS ends a file with Ctrl-Z
@@ -50,12 +49,13 @@ def _refuse_long_lines(text: str, name: object) -> None:
             raise Unreadable(name, f"line {number}: {_LONG_LINE}")
         start = end + 1
 
-# %% ../../nbs/core/02a_text.ipynb #a7cc9b91
+# %% ../../nbs/core/02a_text.ipynb #8b984589
 def read_text(
     path: str | Path,
     long_lines: bool = False,  # for JSON, which programs write as one line
+    errors: Literal["strict", "replace"] = "strict",  # what becomes of bytes that are neither
 ) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+    """The text of a file in UTF-8 or UTF-16."""
     blocks, size = list[bytes](), 4 * MAX_LINE + 8  # a character takes four bytes at most
     try:
         with open(path, "rb") as file:
@@ -67,7 +67,7 @@ def read_text(
                     raise Unreadable(path, _LONG_LINE)
     except OSError as error:
         raise Unreadable(path, f"cannot open the file: {error.strerror}") from error
-    text = decode_text(b"".join(blocks), path)
+    text = decode_text(b"".join(blocks), path, errors)
     if not long_lines:
         _refuse_long_lines(text, path)
     return text

@@ -205,7 +205,7 @@ def parse_jacquard(text: str, name: object = "the text") -> Floats:
 # %% ../../nbs/grasp/10_sources.ipynb #5ee251fd
 def _text_label(parse: Callable[[str, Path], Floats], file: Path, image: Path, **rest: Any) -> Label:
     with reading(file, "a list of grasps"):
-        return checked_label(file, NO_LANGUAGE, parse(read_text(file), file), image, **rest)
+        return checked_label(file, NO_LANGUAGE, parse(read_text(file, errors="replace"), file), image, **rest)
 
 
 def read_cornell(found: Found, options: Reading) -> Source:

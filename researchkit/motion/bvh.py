@@ -179,10 +179,10 @@ def _rate(seconds: float) -> float:
     whole, digits = max(round(1 / seconds), 1), len(f"{seconds:.9f}".rstrip("0").partition(".")[2])
     return float(whole) if digits > 2 and abs(1 / whole - seconds) < 10.0**-digits else 1 / seconds
 
-# %% ../../nbs/motion/08_bvh.ipynb #364f3fef
+# %% ../../nbs/motion/08_bvh.ipynb #bc4c57c2
 def read_bvh(path: str | Path) -> Bvh:
     """A BVH file. A broken one raises `Unreadable`, naming the line."""
-    words = _Words(Path(path), read_text(path).rstrip().split("\n"))
+    words = _Words(Path(path), read_text(path, errors="replace").rstrip().split("\n"))
     names, parents, offsets, channels = zip(*_hierarchy(words), strict=True)
     words.next("MOTION")
     words.next("FRAMES")

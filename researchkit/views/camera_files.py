@@ -53,25 +53,25 @@ def _known(path: Path, names: list[str], matrices: Any, intrinsics: Any, inverse
     poses[:, :3, :3] = turns.transpose(0, 2, 1) if inverse else turns
     return KnownCameras(names, poses, np.array(intrinsics, np.float64))
 
-# %% ../../nbs/views/13_camera_files.ipynb #195309ea
+# %% ../../nbs/views/13_camera_files.ipynb #4de99820
 def read_realestate(path: Path) -> KnownCameras:
     """A RealEstate10K file. The names are microseconds, and the intrinsics are shares of width and height."""
-    names, rows = number_rows(read_text(path), 18, path, named=True)
+    names, rows = number_rows(read_text(path, errors="replace"), 18, path, named=True)
     return _known(path, names, rows[:, 6:].reshape(-1, 3, 4), rows[:, :4], inverse=True)
 
 
 def read_middlebury(path: Path) -> KnownCameras:
     """A Middlebury `*_par.txt`."""
-    names, rows = number_rows(read_text(path), 21, path, named=True)
+    names, rows = number_rows(read_text(path, errors="replace"), 21, path, named=True)
     matrices = np.concatenate([rows[:, 9:18].reshape(-1, 3, 3), rows[:, 18:, None]], 2)
     return _known(path, names, matrices, rows[:, [0, 4, 2, 5]], inverse=True)
 
-# %% ../../nbs/views/13_camera_files.ipynb #d40eee00
+# %% ../../nbs/views/13_camera_files.ipynb #001cf44f
 def read_projection(path: Path) -> KnownCameras:
     """One picture's `*_P.txt`."""
     from scipy.linalg import rq
 
-    _, projection = number_rows(read_text(path), 4, path)
+    _, projection = number_rows(read_text(path, errors="replace"), 4, path)
     if (
         len(projection) != 3
         or not (np.abs(projection) < 1e50).all()
@@ -84,10 +84,10 @@ def read_projection(path: Path) -> KnownCameras:
     intrinsics = K.flat[[0, 4, 2, 5]] / K[2, 2]
     return _known(path, [path.stem[:-2]], np.linalg.solve(K, projection), [intrinsics], inverse=True)
 
-# %% ../../nbs/views/13_camera_files.ipynb #1e2e0879
+# %% ../../nbs/views/13_camera_files.ipynb #28fd3d78
 def read_transforms(path: Path) -> KnownCameras:
     """A `transforms.json` of Instant NGP or Nerfstudio."""
-    content = read_json(path)
+    content = read_json(path, errors="replace")
     try:
         frames = [content | frame for frame in content["frames"]]
         matrices = [np.array(frame["transform_matrix"], np.float64)[:3].reshape(3, 4) for frame in frames]
@@ -99,7 +99,7 @@ def read_transforms(path: Path) -> KnownCameras:
         ) from error
     return _known(path, names, np.reshape(matrices, (-1, 3, 4)) * [1, -1, -1, 1], lenses, inverse=False)
 
-# %% ../../nbs/views/13_camera_files.ipynb #a2fb7d85
+# %% ../../nbs/views/13_camera_files.ipynb #69f55b0d
 def _stem(name: str) -> str:
     path = PurePosixPath(composed(name).replace("\\", "/").casefold())
     return path.stem if path.suffix in IMAGE_SUFFIXES else path.name
@@ -107,14 +107,14 @@ def _stem(name: str) -> str:
 
 def _realestate_at(path: Path) -> list[KnownCameras]:
     """The cameras in `path`, unless it is absent or some other text, such as a caption."""
-    lines = lines_of(read_text(path) if path.is_file() else "")
+    lines = lines_of(read_text(path, errors="replace") if path.is_file() else "")
     return [read_realestate(path)] if any(ending_numbers(line, 12) for _, line in islice(lines, 50)) else []
 
-# %% ../../nbs/views/13_camera_files.ipynb #c66f360c
+# %% ../../nbs/views/13_camera_files.ipynb #69c98845
 def _transforms_in(folder: Path) -> list[Path]:
     splits = ("", "_train", "_val", "_valid", "_validation", "_test")
     paths = (as_on_disk(folder / f"transforms{split}.json") for split in splits)
-    contents = {path: read_json(path) for path in paths if path.is_file()}
+    contents = {path: read_json(path, errors="replace") for path in paths if path.is_file()}
     return [
         path for path, own in contents.items() if not isinstance(own, dict) or own.get("generator") != "researchkit"
     ]

@@ -25,7 +25,6 @@ def read(folder, content, **flags):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("0.0001", "1e-4").replace("true", "yes").replace("[photos]", "./photos/"),
         CLEAN.replace("1000", "1_000").replace("0.0001", '"0.0001"'),

@@ -151,7 +151,7 @@ def test_any_samples_come_back_from_a_tar(folder, samples, form):
 
 styles = st.builds(
     Style,
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     separator=st.sampled_from(",;\t"),
     decimal=st.sampled_from(".,"),

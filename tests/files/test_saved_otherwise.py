@@ -32,7 +32,7 @@ from researchkit.views.camera_files import read_index, true_poses
 from researchkit.views.catalogue import find_scenes
 
 styles = pytest.mark.parametrize("style", [Style(), *STYLES.values()], ids=["clean", *STYLES])
-encodings = pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+encodings = pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 NAMES, TEXTS = ["été 1/a b.png", "été 1/c.png", "d.png"], ['the "clé", red', "it; left", "007"]
 
 

@@ -117,7 +117,7 @@ def table(root):
         for n in range(6)
     ]
     (root / "labels.csv").write_text(
-        "\r\n".join(["Grasps", "Image;Text;X;Y;Width;Height;Angle;Mask;Depth", *rows]), "cp1252"
+        "\r\n".join(["Grasps", "Image;Text;X;Y;Width;Height;Angle;Mask;Depth", *rows]), "utf-8-sig"
     )
 
 

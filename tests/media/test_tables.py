@@ -14,7 +14,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_record(tmp_path, form, encoding):
     (tmp_path / "t.csv").write_bytes(form.encode(encoding))
