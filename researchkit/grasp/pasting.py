@@ -101,7 +101,7 @@ def _background(catalogue: Catalogue, number: int, size: Size) -> Image.Image | 
     except Unreadable:
         return None
 
-# %% ../../nbs/grasp/15_pasting.ipynb #d4961f5b
+# %% ../../nbs/grasp/15_pasting.ipynb #b9636200
 class Paster:
     """Makes scenes from the one-object photos among some rows of a catalogue."""
 
@@ -114,6 +114,7 @@ class Paster:
         self.patterns = shared_patterns(
             (text, self.kind_of[row]) for row in sampled if (text := self._sentence(row))
         )
+        self.names = frozenset(self.kinds)
         self._caches: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,9 +131,9 @@ class Paster:
         except Unreadable:
             return None
 
-    def _photo(self, row: int, rng: np.random.Generator) -> Scene:
+    def _photo(self, row: int, moves: Augmentation, rng: np.random.Generator) -> Scene:
         scene: Scene = self._cached(_shrunk, self.depth, self.canvas, row)
-        if not self.patterns or rng.random() < 0.3 or points_somewhere(scene.targets[0].sentence):
+        if not self.patterns or rng.random() < 0.3 or moves.may_point(scene.targets[0].sentence):
             return scene
         before, after = self.patterns[rng.integers(len(self.patterns))]
         return replace(scene, targets=(replace(scene.targets[0], sentence=f"{before}{self.kind_of[row]}{after}"),))
@@ -147,8 +148,9 @@ class Paster:
 
     def scene(self, row: int, others: int, real: float, moves: Augmentation, rng: np.random.Generator) -> Scene:
         """Sample `row` among up to `others` objects; with the chance `real`, on its own photo."""
-        own = self._photo(row, rng)
-        if points_somewhere(own.targets[0].sentence):
+        moves = replace(moves, names=self.names)
+        own = self._photo(row, moves, rng)
+        if moves.may_point(own.targets[0].sentence):
             return augmented(own, self.canvas or own.image.size, moves, rng)
         scene, kinds = (
             self._start(own, real, moves, rng),
@@ -156,9 +158,9 @@ class Paster:
         )
         for kind in rng.permutation(len(kinds))[:others]:
             try:
-                other = self._photo(int(rng.choice(self.kinds[kinds[kind]])), rng)
+                other = self._photo(int(rng.choice(self.kinds[kinds[kind]])), moves, rng)
             except Unreadable:
                 continue  # it is listed when its own turn comes
-            if not points_somewhere(other.targets[0].sentence) and (piece := cut_out(other, moves, rng)):
+            if not moves.may_point(other.targets[0].sentence) and (piece := cut_out(other, moves, rng)):
                 scene = with_pasted(scene, piece, rng)
         return scene

@@ -52,7 +52,7 @@ def _sampler(catalogue: Catalogue, rows: Indices, config: GraspConfig, training:
     kept = np.diff(np.searchsorted(rows, np.cumsum([0, *sizes])))
     return BlockShuffled(tuple(kept.tolist()), config.batch_size, config.seed)
 
-# %% ../../nbs/grasp/17_training.ipynb #3bcd822b
+# %% ../../nbs/grasp/17_training.ipynb #26e9b4f5
 class GraspFeed(Feed):
     """Some rows of a catalogue as photos, sentences and target maps."""
 
@@ -61,7 +61,9 @@ class GraspFeed(Feed):
     ) -> None:
         self.catalogue, self.rows, self.config, self.coding, self.canvas = catalogue, rows, config, coding, canvas
         self.sampler, self.training = _sampler(catalogue, rows, config, training), training
-        self.moves = Augmentation(config.flip, config.rotation, config.zoom, config.colour_jitter)
+        self.moves = Augmentation(
+            config.flip, config.rotation, config.zoom, config.colour_jitter, all_english=config.reader_version == 1
+        )
         self.paster = (
             Paster(catalogue, rows, canvas, config.use_depth, config.rephrase)
             if training and config.paste
