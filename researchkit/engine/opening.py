@@ -59,20 +59,25 @@ def _starting_model(kind: RecipeClass, path: Path) -> StoredModel:
         raise UserError(f"{path} holds a {stored.recipe} model, so a {kind.name} run cannot start from it")
     return stored
 
-# %% ../../nbs/engine/12a_opening.ipynb #bd4ed5d6
+# %% ../../nbs/engine/12a_opening.ipynb #88e9812a
+def _nearest_preset(kind: RecipeClass, settings: Mapping[str, Any]) -> str:
+    own = kind.config_class().updated(settings).to_dict()
+    sizes = {name for name in settings if type(own[name]) is int}
+    agreement = {}
+    for preset, values in kind.presets.items():
+        theirs = kind.config_class().updated(values).to_dict()
+        same = {name for name in settings if theirs[name] == own[name]}
+        if 3 * len(same & sizes) > 2 * len(sizes):
+            agreement[preset] = len(same)
+    return max(agreement, key=agreement.__getitem__, default=kind.config_class().preset)
+
+# %% ../../nbs/engine/12a_opening.ipynb #aefbc44d
 def _preset_of(kind: RecipeClass, model: StoredModel, path: Path) -> str:
     run = resumed_record(run_of(path)) or {"config": {}}
     for name in (model.preset, model.report.get("settings", {}).get("preset"), run["config"].get("preset")):
         if name in kind.presets:
             return str(name)
-    own = kind.settings_of(model.description) | kind.input_settings_of(model.description)
-    values = kind.config_class().updated(own).to_dict()
-
-    def agreement(preset: str) -> int:
-        theirs = kind.config_class().updated(kind.presets[preset]).to_dict()
-        return sum(theirs[name] == values[name] for name in own)
-
-    return max(kind.presets, key=agreement)
+    return _nearest_preset(kind, kind.settings_of(model.description))
 
 # %% ../../nbs/engine/12a_opening.ipynb #81efd32c
 def settle_config(
