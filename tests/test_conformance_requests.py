@@ -7,12 +7,14 @@ import own_parts
 import pytest
 import torch
 import yaml
-from support import assert_identical, cli, column, contents, records, saved_steps, succeed
+from jobs import on_ranks
+from support import assert_agree, assert_identical, cli, column, contents, records, saved_steps, succeed
 from test_conformance import Case
 
 import researchkit as rk
 from researchkit.engine.directions import direction_of
 from researchkit.engine.models import open_model
+from researchkit.engine.opening import _nearest_preset
 from researchkit.engine.recipe import find_recipe
 
 RUN = {"steps": 4, "log_every": 1, "eval_every": 4, "save_every": 1, "device": "cpu"}
@@ -96,6 +98,19 @@ def test_run_saves_what_fit_learned(case, tmp_path):
     assert_identical(tmp_path, case.reference)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_requests_hold_on_two_processes(case, tmp_path, parallel):
+    def train():
+        learn = case.learner(tmp_path, parallel=parallel, keep_best="val/loss")
+        learn.fit(1, cbs=own_parts.Stop(2))
+        learn.run()
+
+    on_ranks(2, train)
+    assert_agree(tmp_path, case.reference)
+    assert open_model(tmp_path / "fitted").step == 2 and open_model(tmp_path, "best").step == 4
+
+
 def test_assignments_take_effect_or_are_refused(case, tmp_path):
     learn = case.learner(tmp_path, steps=1, eval_every=0)
     for name, advice in {"loss_func": "loss=", "model": "model=", "opt_func": "opt=", "dls": "data="}.items():
@@ -130,6 +145,46 @@ def test_fine_tuning_keeps_the_preset_and_the_input_size(case, tmp_path, monkeyp
     assert (tuned.preset, tuned.lr) == ("other", 0.0123)
     for name in INPUT_SIZES:
         assert getattr(tuned, name, None) == getattr(first.config, name, None)
+
+
+SIZES = {
+    "batch_size",
+    "count",
+    "pasted",
+    "fid_samples",
+    "repeats",
+    "seconds",
+    "sampling_steps",
+    "rounds",
+    "context",
+}
+SIZES |= {*INPUT_SIZES, "clip_frames"}
+
+
+def test_a_size_past_its_limit_is_refused(case, tmp_path):
+    kind, huge = find_recipe(case.name), 32 * 10**7
+    for settings in (kind.config_class, kind.eval_options, kind.import_options):
+        for name in sorted(SIZES & settings.hints().keys()):
+            if name != "sampling_steps" and (name != "batch_size" or settings is kind.config_class):
+                with pytest.raises(rk.UserError, match="over the limit"):
+                    settings().updated({name: huge})
+    out = tmp_path / case.example.predict_out
+    for name in sorted((SIZES - {"batch_size"} | {"steps"}) & kind.predict_options.hints().keys()):
+        flags = list(case.example.predict_flags)
+        if (flag := f"--{name.replace('_', '-')}") in flags:
+            del flags[flags.index(flag) : flags.index(flag) + 2]
+        refused = cli(case.name, "predict", case.reference, *flags, flag, huge, "--out", out)
+        assert refused.status == 2 and "over the limit" in refused.err and not out.exists(), name
+
+
+def test_a_model_that_records_no_preset_gets_the_one_of_its_shape(case):
+    kind = find_recipe(case.name)
+    taken = kind.settings_of(open_model(case.reference).description).keys()
+    for name, preset in kind.presets.items():
+        values = kind.config_class().updated(preset).to_dict()
+        shape = {setting: values[setting] for setting in taken}
+        found = kind.config_class().updated(kind.presets[_nearest_preset(kind, shape)]).to_dict()
+        assert shape.items() <= found.items(), name
 
 
 def test_a_resumed_run_refuses_what_would_change_it(case):

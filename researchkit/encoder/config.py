@@ -6,7 +6,7 @@
 __all__ = ['Kind', 'Labels', 'TINY_WITH_VIDEO', 'PRESETS', 'DataSet', 'HeadSettings', 'NetworkSettings', 'EncoderConfig',
            'ViewOptions', 'PredictOptions', 'EvalOptions', 'ImportOptions']
 
-# %% ../../nbs/encoder/00_config.ipynb #79b8d5b9
+# %% ../../nbs/encoder/00_config.ipynb #399e70fa
 import re
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -14,13 +14,24 @@ from typing import Any, Literal
 
 import tyro
 
-from ..core.config import Amount, Count, Free, Positive, Pretrained, Settings, Share
+from researchkit.core.config import (
+    Amount,
+    Count,
+    Frames,
+    Free,
+    Positive,
+    Pretrained,
+    Samples,
+    Settings,
+    Share,
+    Side,
+)
 from ..core.errors import UserError
 from .inputs import Inputs
 from .model import SIZES
 from ..engine.config import TrainConfig
 
-# %% ../../nbs/encoder/00_config.ipynb #ce45a233
+# %% ../../nbs/encoder/00_config.ipynb #7b923b7e
 Kind = Literal["image", "ocr", "video"]
 Labels = Literal["auto", "given", "clusters"]
 
@@ -32,7 +43,7 @@ class DataSet:
     name: str
     data: tuple[Path, ...] | Path = ()
     val_data: tuple[Path, ...] | Path = ()
-    batch_size: Positive | None = None  # by default a share of the run's, by its number of samples
+    batch_size: Samples | None = None  # by default a share of the run's, by its number of samples
     kind: Kind | None = None
     labels: Labels | None = None
     classes: Positive | None = None
@@ -45,7 +56,7 @@ class DataSet:
     loss_weight: Amount = 1.0
     centres: Path | None = None
 
-# %% ../../nbs/encoder/00_config.ipynb #95f3243c
+# %% ../../nbs/encoder/00_config.ipynb #d716332a
 @dataclass(frozen=True, kw_only=True)
 class HeadSettings(Settings):
     """Where labels come from, and how they become a loss."""
@@ -59,7 +70,7 @@ class HeadSettings(Settings):
     teacher: Free[Pretrained] = (
         "facebook/metaclip-h14-fullcc2.5b"  # dinov2-s, timm/NAME, a hub name, a folder, or pixels
     )
-    teacher_size: Positive | None = None  # the side of the images that it sees; by default its own
+    teacher_size: Side | None = None  # the side of the images that it sees; by default its own
     nearest_centres: Positive = 10  # the cluster labels of a sample
     head: Literal["shared", "reference"] = (
         "shared"  # reference: the original's softmax for each slot, with dense updates
@@ -88,7 +99,7 @@ class NetworkSettings(Settings):
     rope_theta: Amount = 10_000.0  # the base of the rotary speeds
     rope: Literal["rotation", "reference"] = "rotation"  # reference: the published layout, which is no rotation
 
-# %% ../../nbs/encoder/00_config.ipynb #3c9ea902
+# %% ../../nbs/encoder/00_config.ipynb #7fa39a89
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     """Settings of the encoder recipe."""
@@ -98,7 +109,7 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     val_share: Share = 0.1  # held out when the data has no validation split
     codec_ratio: Share = 0.4  # the share of a video batch that is codec input
     frames_ratio: Share = 0.4  # the share that is sampled frames
-    frame_counts: tuple[Positive, ...] = ()  # numbers of frames that take turns; by default num_frames
+    frame_counts: tuple[Frames, ...] = ()  # numbers of frames that take turns; by default num_frames
     stored_indices: bool = True  # use a list's index files where they are sound
     crop_area: Share = 0.7  # the least share of an image that a training crop keeps
     flip: bool = True  # mirror half of the training images
@@ -151,20 +162,20 @@ PRESETS: dict[str, _Preset] = {
     for size, stage in {"tiny": _TINY, "base": _FIRST_STAGE, "large": _SECOND_STAGE, "huge": _FIRST_STAGE}.items()
 }
 
-# %% ../../nbs/encoder/00_config.ipynb #1e3c80b0
+# %% ../../nbs/encoder/00_config.ipynb #09b3aa24
 @dataclass(frozen=True, kw_only=True)
 class ViewOptions(Settings):
     """Changes to how the model is fed."""
 
     video_input: Literal["codec", "frames"] | None = None  # by default codec, if the model was trained with it
-    image_size: tuple[Positive, ...] = ()  # a side, or height and width
-    video_size: Positive | None = None  # the side of a video's frames
+    image_size: tuple[Side, ...] = ()  # a side, or height and width
+    video_size: Side | None = None  # the side of a video's frames
     video_fit: Literal["squash", "crop"] | None = None  # how a frame becomes square
-    num_frames: Positive | None = None  # whole frames, or their worth in codec patches
+    num_frames: Frames | None = None  # whole frames, or their worth in codec patches
     tokens: Positive | None = None  # patches in codec input
     leading_patches: Count | None = None  # always kept in codec input
     saliency: Literal["robust", "reference"] | None = None  # reference: the original's floors and camera fit
-    batch_size: Positive = 16  # files that a process encodes at once
+    batch_size: Samples = 16  # files that a process encodes at once
 
     def changes(self) -> dict[str, Any]:
         """The settings of `Inputs` that were given."""
@@ -181,7 +192,7 @@ class PredictOptions(ViewOptions):
     features: Literal["pooled", "patches"] = "pooled"  # one vector for each file, or for each patch
     layer: int | None = None  # the patches after this many blocks, or their mean; -1 is the last block
 
-# %% ../../nbs/encoder/00_config.ipynb #bc573ea2
+# %% ../../nbs/encoder/00_config.ipynb #f41a620d
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(ViewOptions):
     """Score the frozen encoder on labelled data, by nearest neighbours and with an attentive probe."""
@@ -194,7 +205,7 @@ class EvalOptions(ViewOptions):
     neighbours: Positive = 5  # how many vote
     probe_epochs: Count | None = None  # by default 10, or more to reach 300 steps; 0 skips the probe
     probe_lr: Amount | None = None  # by default 0.1024 / width
-    probe_batch_size: Positive = 32  # over all processes
+    probe_batch_size: Samples = 32  # over all processes
     seed: Count = 0  # of the probe
     per_sample: Path | None = None  # write each sample's answers to this CSV file
     cache_dir: Path | None = None  # for patch scores

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'read_frames', 'score_video', 'selection_of', 'tinted', 'image_tokens', 'frame_tokens', 'codec_tokens']
 
-# %% ../../nbs/encoder/06a_inputs.ipynb #ef758e38
+# %% ../../nbs/encoder/06a_inputs.ipynb #381067ed
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from ..core.config import Amount, Count, Positive, Settings, Share
+from ..core.config import Amount, Count, Frames, Positive, Settings, Share, Side
 from ..core.errors import UserError
 from .codec import Clip, saliency_maps
 from researchkit.encoder.patches import (
@@ -32,18 +32,18 @@ from .saliency import Compensation, Fusion, Saliency
 from .selection import Scores, Selection, patch_scores
 from ..media.images import to_array
 
-# %% ../../nbs/encoder/06a_inputs.ipynb #ee611c8b
+# %% ../../nbs/encoder/06a_inputs.ipynb #00eee1c2
 @dataclass(frozen=True, kw_only=True)
 class Inputs(Settings):
     """How images and videos become tokens."""
 
     patch_size: Positive = 14  # pixels along a patch's side
-    image_size: tuple[Positive, ...] = (224,)  # a side, or height and width
-    video_size: Positive = 224  # the side of a video's frames
+    image_size: tuple[Side, ...] = (224,)  # a side, or height and width
+    video_size: Side = 224  # the side of a video's frames
     video_fit: Literal["squash", "crop"] = "squash"  # how a frame becomes square
     grey: bool = False  # show the model only the luma
-    clip_frames: Positive = 64  # evenly spaced frames that patches are chosen from, and the scale of time
-    num_frames: Positive = 8  # whole frames in frame input and collages
+    clip_frames: Frames = 64  # evenly spaced frames that patches are chosen from, and the scale of time
+    num_frames: Frames = 8  # whole frames in frame input and collages
     tokens: Positive | None = None  # patches in codec input; by default those of num_frames frames
     leading_patches: Count | None = None  # always kept; by default the first frame
     static_frames: Count | None = None  # kept whole in a static clip; by default half the budget

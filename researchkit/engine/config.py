@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['TrainConfig']
 
-# %% ../../nbs/engine/00_config.ipynb #4caf8456
+# %% ../../nbs/engine/00_config.ipynb #34281008
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from ..core.config import Amount, Count, Free, Positive, Settings, Share
+from ..core.config import Amount, Count, Free, Positive, Samples, Settings, Share
 from ..core.errors import UserError
 from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #c03e0bb2
+# %% ../../nbs/engine/00_config.ipynb #e42a7f95
 @dataclass(frozen=True, kw_only=True)
 class _What(Settings):
     """The data, the parts, the length and the batches."""
@@ -56,9 +56,9 @@ class _What(Settings):
     endless: Free[bool] = False  # train until stopped
     time_limit: Free[Amount] = 0.0  # save and stop after this many minutes of one command; 0 disables
 
-    batch_size: Positive = 32  # samples in a step, over all processes
+    batch_size: Samples = 32  # samples in a step, over all processes
     micro_batch_size: Free[Positive | None] = None  # most samples that a process holds at once
-    val_batch_size: Free[Positive | None] = None  # over all processes; by default the batch size
+    val_batch_size: Free[Samples | None] = None  # over all processes; by default the batch size
     max_val_batches: Free[Count | None] = None  # validate on this many batches only; 0 disables validation
     workers: Free[Count | None] = None  # loader workers of each process; by default up to 8 with CUDA, else 0
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead

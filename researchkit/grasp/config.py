@@ -6,14 +6,25 @@
 __all__ = ['Format', 'ROLES', 'PRESETS', 'Reading', 'Architecture', 'check_architecture', 'values_of', 'GraspConfig',
            'PredictOptions', 'EvalOptions', 'ImportOptions']
 
-# %% ../../nbs/grasp/00_config.ipynb #7df36dce
+# %% ../../nbs/grasp/00_config.ipynb #48cf1c61
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import tyro
 
-from ..core.config import Amount, Count, Free, Positive, Pretrained, Settings, Share
+from researchkit.core.config import (
+    Amount,
+    Count,
+    Free,
+    Positive,
+    Pretrained,
+    Samples,
+    SamplesOrZero,
+    Settings,
+    Share,
+    Side,
+)
 from ..core.errors import UserError, unknown_name
 from ..engine.config import TrainConfig
 
@@ -45,12 +56,12 @@ class Reading(Settings):
                 raise unknown_name("role of a member", role, ROLES)
         return {role: extension.lower().lstrip(".") for role, _, extension in pairs}
 
-# %% ../../nbs/grasp/00_config.ipynb #2d242bb3
+# %% ../../nbs/grasp/00_config.ipynb #07c8e3b5
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Settings):
     """What a model is."""
 
-    image_size: Positive = 416  # the longer side of the network's input, a multiple of 32
+    image_size: Side = 416  # the longer side of the network's input, a multiple of 32
     square: bool = True  # pad to a square; otherwise only to the photos' shape
     use_depth: bool = False  # also look at depth
     max_tokens: Positive = 17  # longer sentences are cut
@@ -184,21 +195,21 @@ _TINY: dict[str, Any] = {
 
 PRESETS = {"tiny": _TINY, "crog": _CROG, "crog-reference": _CROG | {"reference": True, "outputs": "both"}}
 
-# %% ../../nbs/grasp/00_config.ipynb #ee20416f
+# %% ../../nbs/grasp/00_config.ipynb #f948141d
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(Settings):
     """Find grasps for a sentence in photos. Writes JSON to --out, and a picture beside it."""
 
     images: tyro.conf.Positional[tuple[Path, ...]] = ()  # photos, folders or globs
     text: str | None = None  # what to grasp
-    count: Positive = 5  # grasps for each photo, at most
+    count: Samples = 5  # grasps for each photo, at most
     min_score: Share = 0.0  # leave out grasps that score lower
     jaw: Amount | None = None  # the fingers' width in the photo's pixels; by default as in the training data
     depth: tuple[Path, ...] = ()  # an aligned depth map for each photo, paired by name or else in order
     depth_scale: Amount | None = None  # metres in a unit of depth; by default 0.001 for integers, else 1
     intrinsics: tuple[float, ...] = ()  # FX FY CX CY in the photo's pixels; with --depth, adds 3D poses
 
-# %% ../../nbs/grasp/00_config.ipynb #bc573ea2
+# %% ../../nbs/grasp/00_config.ipynb #f265cb9b
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Settings):
     """Score grasps and masks, with the right sentences and with swapped ones."""
@@ -207,7 +218,9 @@ class EvalOptions(Settings):
     split: Literal["val", "test", "seen", "unseen", "train", "all"] = "val"  # test includes seen and unseen
     protocol: Literal["exact", "crog", "lgd"] = "exact"  # the rules for decoding and for a hit
     limit: Positive | None = None  # score at most this many samples
-    pasted: Count = 200  # also score this many scenes pasted from the split's one-object photos, if it has any
+    pasted: SamplesOrZero = (
+        200  # also score this many scenes pasted from the split's one-object photos, if it has any
+    )
     seed: Count = 0  # of the pasted scenes and the swaps
     per_sample: Path | None = None  # write a CSV file with a row for each question
     cache_dir: Path | None = None  # for the indices of shards
@@ -218,12 +231,12 @@ class EvalOptions(Settings):
     ocid_version: str | None = None  # by default as in training
     members: tuple[str, ...] = ()  # by default as in training
 
-# %% ../../nbs/grasp/00_config.ipynb #48889c75
+# %% ../../nbs/grasp/00_config.ipynb #ac114d20
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
     """Make a model folder from a CROG checkpoint, or a starting point for training from CLIP's ResNet weights."""
 
-    image_size: Positive = 416  # that the model was trained at
+    image_size: Side = 416  # that the model was trained at
     max_tokens: Positive = 17  # CROG's word_len
     heads: Positive = 8  # CROG's num_head
     width_factor: Positive = 100  # the largest opening that it was taught

@@ -55,7 +55,7 @@ from ..show.grids import captioned, show_picture
 from ..show.panels import View
 from ..show.report import Section
 
-# %% ../../nbs/grasp/20_recipe.ipynb #e8510ab3
+# %% ../../nbs/grasp/20_recipe.ipynb #04036ad2
 def settled(config: GraspConfig, data: Data) -> GraspConfig:
     """`config` with what depends on the data filled in."""
     rows = data.splits["train"]
@@ -69,8 +69,8 @@ def settled(config: GraspConfig, data: Data) -> GraspConfig:
     if config.decay_every_epochs:
         config = replace(config, decay_every=max(1, round(config.decay_every_epochs * steps_per_epoch)))
     keep_best = config.keep_best
-    if keep_best == GraspConfig.keep_best:
-        keep_best = tuple(score for score in keep_best if not absent[score])
+    if keep_best == GraspConfig.keep_best or config.reader_version == 1:  # what a new run asks for is checked later
+        keep_best = tuple(score for score in keep_best if not absent.get(score))
     return replace(config, outputs=outputs, keep_best=keep_best, decay_at=config.decay_at or drops)
 
 # %% ../../nbs/grasp/20_recipe.ipynb #9b9c1cab

@@ -5,18 +5,30 @@
 # %% auto #0
 __all__ = ['PAPER_SAMPLING', 'PRESETS', 'Sampling', 'PredictOptions', 'EvalOptions', 'ImportOptions', 'GroupDiffConfig']
 
-# %% ../../nbs/groupdiff/00_config.ipynb #d4df787f
+# %% ../../nbs/groupdiff/00_config.ipynb #03697539
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.config import Amount, Count, Free, Positive, Pretrained, Settings, Share
+from researchkit.core.config import (
+    Amount,
+    Count,
+    Free,
+    Positive,
+    Pretrained,
+    Samples,
+    SamplesOrZero,
+    SamplingSteps,
+    Settings,
+    Share,
+    Side,
+)
 from ..core.errors import UserError
 from ..engine.config import TrainConfig
 from .mar import MAR_SIZES
 from .model import SIZES
 
-# %% ../../nbs/groupdiff/00_config.ipynb #1d07814d
+# %% ../../nbs/groupdiff/00_config.ipynb #227d7def
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Settings):
     """How to sample. What is left out follows the model."""
@@ -31,7 +43,7 @@ class Sampling(Settings):
     guided_channels: Free[Count | None] = None  # guide only the first few channels; 0 guides all
     cond_group_size: Free[Positive | None] = None  # the group size of the conditional branch
     uncond_group_size: Free[Positive | None] = None  # the group size of the unconditional branch
-    rounds: Free[Positive | None] = None  # MAR: rounds of drawing tokens
+    rounds: Free[SamplingSteps | None] = None  # MAR: rounds of drawing tokens
     temperature: Free[Amount | None] = None  # MAR: multiplies the noise of each step
 
     def chosen(self) -> dict[str, Any]:
@@ -44,21 +56,21 @@ class Sampling(Settings):
             raise UserError(f"{foreign[0]} does not apply to this kind of model, which takes {', '.join(settings)}")
         return settings | self.chosen()
 
-# %% ../../nbs/groupdiff/00_config.ipynb #ee20416f
+# %% ../../nbs/groupdiff/00_config.ipynb #9089c5c8
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(Sampling):
     """Sample images from a trained model."""
 
     label: str | None = None  # a class, by its folder's name; by default each group takes the next class
-    count: Positive = 16  # how many images
+    count: Samples = 16  # how many images
     seed: Count = 0  # the same seed gives the same images
-    batch_size: Positive = 64  # images denoised at once
+    batch_size: Samples = 64  # images denoised at once
     tokenizer: Pretrained = None  # decode with this autoencoder instead of the recorded one
     attention: tuple[Count, Count] | None = (
         None  # also draw where the patch at this row and column looks in its group
     )
 
-# %% ../../nbs/groupdiff/00_config.ipynb #fc923c15
+# %% ../../nbs/groupdiff/00_config.ipynb #ba8f514a
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Sampling):
     """Score a model's samples: FID, precision and recall, and with Inception also sFID and IS."""
@@ -68,9 +80,9 @@ class EvalOptions(Sampling):
     limit: Positive = 50_000  # use at most this many real images
     stats: Path | None = None  # an npz of reference statistics, in place of --data
     extractor: Pretrained = "auto"  # inception, its .pth file, or a feature encoder; auto prefers inception
-    count: Positive | None = None  # samples; by default as many as real images, or 50,000 with --stats
+    count: Samples | None = None  # samples; by default as many as real images, or 50,000 with --stats
     seed: Count = 0  # the same seed gives the same samples
-    batch_size: Positive = 64  # images that each process denoises at once
+    batch_size: Samples = 64  # images that each process denoises at once
     per_sample: Path | None = None  # write each sample's class and distance from the real images to this CSV file
     save_samples: Path | None = None  # write the samples to this npz, as arr_0
     save_stats: Path | None = None  # write the reference statistics to this npz
@@ -91,7 +103,7 @@ class ImportOptions(Settings):
     latent_scale: Amount | None = None  # replaces the autoencoder's own factor
     classes: Path | None = None  # a text file with a name a line, or the training folder; by default 0, 1, ...
 
-# %% ../../nbs/groupdiff/00_config.ipynb #f8b1d774
+# %% ../../nbs/groupdiff/00_config.ipynb #813679bd
 @dataclass(frozen=True, kw_only=True)
 class _Settings(Sampling, TrainConfig):
     """The model, its groups and its scores."""
@@ -108,7 +120,7 @@ class _Settings(Sampling, TrainConfig):
     class_copies: Positive = 64  # MAR: how many tokens carry the class
     dropout: Share = 0.1  # MAR: in its transformer
 
-    image_size: Positive | None = None  # the side that images are cropped to; by default theirs, within limits
+    image_size: Side | None = None  # the side that images are cropped to; by default theirs, within limits
     channels: Literal[1, 3] | None = None  # 1 for grey and 3 for colour; by default detected
     flip: bool = False  # mirror half of the training images
     val_share: Share = 0.1  # held out when the data has no validation split
@@ -131,7 +143,7 @@ class _Settings(Sampling, TrainConfig):
     time_offset: Share = 0.0  # how far a member's time may lie from its group's
     label_dropout: Share = 0.1  # variant f or group size 1: the share of groups trained without a label
 
-    fid_samples: Free[Count] = 0  # score this many samples during validation; 0 disables
+    fid_samples: Free[SamplesOrZero] = 0  # score this many samples during validation; 0 disables
     fid_every: Free[Count] = 0  # only at multiples of this step, and at the end; 0: at every validation
     fid_stats: Free[Path | None] = None  # an npz of reference statistics; by default the validation images
     extractor: Free[Pretrained] = "auto"  # inception, its .pth file, or a feature encoder; auto prefers inception

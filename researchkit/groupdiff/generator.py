@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_process', 'GroupDraws', 'Generator', 'sampling_unit']
 
-# %% ../../nbs/groupdiff/13_generator.ipynb #2b00f973
+# %% ../../nbs/groupdiff/13_generator.ipynb #9c0db952
 import math
 import unicodedata
 from collections import deque
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError, unknown_name
+from ..core.limits import MAX_SAMPLES, over_limit
 from ..core.randomness import keyed_rng
 from .attention import attention_picture, group_attention
 from .config import Sampling
@@ -128,7 +129,7 @@ class _Sampler(nn.Module):
         """The last of `states`, not yet decoded."""
         return deque(self.states(labels, groups, seed, settings), maxlen=1)[0]
 
-# %% ../../nbs/groupdiff/13_generator.ipynb #75a53698
+# %% ../../nbs/groupdiff/13_generator.ipynb #f264a19e
 class Generator(_Sampler):
     """A class-conditional image generator."""
 
@@ -140,6 +141,8 @@ class Generator(_Sampler):
         cycle = [
             self.class_index(one) for one in ([wanted] if isinstance(wanted, str | int | np.integer) else wanted)
         ]
+        if count > MAX_SAMPLES:
+            raise UserError(f"count cannot be {count}: {over_limit('samples', MAX_SAMPLES, 'ask for fewer')}")
         size = sampling_unit(settings)
         self.decoder.open()  # before the sampling, which may take long
         if count < 1 or not cycle:

@@ -6,7 +6,7 @@
 __all__ = ['Process', 'Noise', 'DIFFUSION_SAMPLERS', 'FLOW_SAMPLERS', 'sample_ddpm', 'sample_ddim', 'sample_euler', 'sample_heun',
            'sde_times', 'sample_sde', 'reference_weight', 'count_steps', 'check_sampler', 'denoising_steps']
 
-# %% ../../nbs/groupdiff/06_sampling.ipynb #9f1ce221
+# %% ../../nbs/groupdiff/06_sampling.ipynb #d4562925
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError, unknown_name
+from ..core.limits import MAX_SAMPLING_STEPS, over_limit
 from .diffusion import TRAINING_STEPS, GaussianDiffusion, kept_steps
 from .flow import Flow
 from .guidance import Denoise
@@ -101,13 +102,17 @@ def reference_weight(t: float) -> float:
 DIFFUSION_SAMPLERS = ("ddpm", "ddim")
 FLOW_SAMPLERS = ("sde", "sde-reference", "euler", "heun")
 
-# %% ../../nbs/groupdiff/06_sampling.ipynb #d6c6871f
+# %% ../../nbs/groupdiff/06_sampling.ipynb #dba1db2a
 def count_steps(process: Process, steps: str) -> int:
     """How many states sampling will yield."""
     if isinstance(process, GaussianDiffusion):
         return len(kept_steps(steps))
     if not re.fullmatch(r"[0-9]{1,9}", steps.strip()) or int(steps) < 1:
         raise UserError(f"a flow model takes a plain count of steps, at least 1, such as '50', not {steps!r}")
+    if int(steps) > MAX_SAMPLING_STEPS:
+        raise UserError(
+            f"sampling_steps cannot be {steps}: {over_limit('steps', MAX_SAMPLING_STEPS, 'ask for fewer')}"
+        )
     return int(steps)
 
 # %% ../../nbs/groupdiff/06_sampling.ipynb #1854f64f

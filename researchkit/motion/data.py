@@ -24,7 +24,7 @@ from ..engine.world import World
 from ..media.fingerprints import Contents, Indices
 from ..media.index import SPLITS, TRAIN, VAL, Mask, SampleIndex, Splits, with_validation
 from ..media.paths import as_on_disk
-from .captions import Caption, Reading, Skipped, readings_of
+from .captions import Caption, Reading, Skipped, readings_of, span_problem
 from .catalogue import Clip, files_of, find_clips, hold_out, index_of
 from .config import DataSettings, MotionConfig
 from .decoding import LAYOUTS, layout_with
@@ -76,7 +76,7 @@ class Split:
             files | captions | {"reading": digest([self.store.reader.joint_map, self.store.reader.rest.tolist()])}
         )
 
-# %% ../../nbs/motion/26_data.ipynb #a7a297b7
+# %% ../../nbs/motion/26_data.ipynb #6a81b7ba
 def _settled(settings: DataSettings, stores: Sequence[Store | HeldStore]) -> dict[str, Any]:
     counts = Counter(layout_with(int(channels)) for store in stores for channels in store.channels)
     commonest = next((name for name, _ in counts.most_common() if name), "humanml3d263")
@@ -87,7 +87,13 @@ def _settled(settings: DataSettings, stores: Sequence[Store | HeldStore]) -> dic
 def _usable(clips: Sequence[Clip], store: Store | HeldStore, settings: DataSettings) -> Split:
     split, layout, least = Split([], store, []), LAYOUTS[str(settings.representation)], settings.min_length
     for row, (clip, frames, channels) in enumerate(zip(clips, store.frames, store.channels, strict=True)):
-        readings = readings_of(clip.captions, int(frames), settings.fps or layout.fps, clip.segments)
+        fps = settings.fps or layout.fps
+        readings = readings_of(
+            clip.captions, int(frames), fps, clip.segments, getattr(settings, "reader_version", 2)
+        )
+        for caption in () if row in store.failures else clip.captions:
+            if unused := span_problem(caption, int(frames), fps):
+                split.skipped.append((f"{clip.path}, caption {caption.text!r}", unused))
         if row in store.failures:
             problem = store.failures[row]
         elif channels != layout.channels:

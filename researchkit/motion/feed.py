@@ -23,7 +23,7 @@ from .decoding import LAYOUTS
 from .packing import Packed, draw_clocks, pack
 from .rotations import Array
 
-# %% ../../nbs/motion/27_feed.ipynb #ad232bc9
+# %% ../../nbs/motion/27_feed.ipynb #7dcc3238
 @dataclass(frozen=True)
 class Crop:
     """Frames with their prompts."""
@@ -39,8 +39,9 @@ def draw_crop(split: Split, number: int, longest: int, rng: np.random.Generator)
     reading = readings[rng.integers(len(readings))]
     frames = min(reading.frames, longest)
     skip = int(rng.integers(reading.frames - frames + 1))
-    features = split.features(number)[reading.start + skip :][:frames]
-    return Crop(features, reading.prompts()[skip : skip + frames], reading)
+    start = reading.start + skip
+    features = split.store.features(split.entries[number].row, slice(start, start + frames))
+    return Crop(features, reading.prompts(skip, frames), reading)
 
 # %% ../../nbs/motion/27_feed.ipynb #bb64892a
 def spliced(first: Crop, second: Crop, longest: int, fade: int, rng: np.random.Generator) -> Crop:

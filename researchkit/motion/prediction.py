@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['write_prediction']
 
-# %% ../../nbs/motion/31_prediction.ipynb #299ef44a
+# %% ../../nbs/motion/31_prediction.ipynb #9425c0a1
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import Unreadable, UserError
+from ..media.outputs import Output
 from .config import PredictOptions
 from .generator import MotionModel
 from .outputs import Motion, check_suffix, save_comparison, write_array
@@ -27,7 +28,7 @@ def _features(model: MotionModel, path: Path, *widths: int) -> Array:
         )
     return features
 
-# %% ../../nbs/motion/31_prediction.ipynb #7d700dd7
+# %% ../../nbs/motion/31_prediction.ipynb #795fb008
 def _check(options: PredictOptions, out: Path) -> None:
     suffix = check_suffix(out)
     if not options.text:
@@ -36,8 +37,7 @@ def _check(options: PredictOptions, out: Path) -> None:
         raise UserError(f"--features writes an .npy file, not {out}")
     if options.beside and suffix not in (".mp4", ".gif"):
         raise UserError(f"--beside needs a video, not {out}; end its name in .mp4 or .gif")
-    if any(path and path.resolve() == out.resolve() for path in (options.history, options.path, *options.beside)):
-        raise UserError(f"{out} is also an input; write somewhere else")
+    Output(out, inputs=[path for path in (options.history, options.path, *options.beside) if path])
 
 
 def write_prediction(model: MotionModel, options: PredictOptions, out: Path) -> dict[str, Any]:

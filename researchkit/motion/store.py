@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['capture_reader', 'read_features', 'Store', 'HeldStore']
 
-# %% ../../nbs/motion/25_store.ipynb #55c6e8b5
+# %% ../../nbs/motion/25_store.ipynb #8d91c0b4
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from ..core.caches import ArrayCache, Chunk, Field
-from ..core.errors import Unreadable
+from ..core.errors import Unreadable, UserError
 from ..engine.world import World
+from ..media.arrays import read_npy
 from ..media.contents import stamp_of
 from .captures import CaptureReader
 from .catalogue import Clip, files_of
@@ -39,7 +40,7 @@ def read_features(path: Path, reader: CaptureReader) -> tuple[Array, bool]:
         return array.astype(np.float32), False
     return reader.encode(reader.read(path)), True
 
-# %% ../../nbs/motion/25_store.ipynb #528788ac
+# %% ../../nbs/motion/25_store.ipynb #45809f26
 class Store:
     """The features of some clips."""
 
@@ -63,21 +64,30 @@ class Store:
                 continue
             shape[:] = *features.shape, encoded
             if encoded:
-                with suppress(OSError):  # a full disk makes training slower, not wrong
-                    write_array(self.cache.path / f"{row}.npy", features)
+                self._keep(row, features)
         return Chunk({"shape": shapes}, failures)
 
-    def features(self, row: int) -> Array:
-        """Of one clip, [T, channels]."""
-        with suppress(Unreadable):
-            if self.encoded[row]:
-                return read_array(self.cache.path / f"{row}.npy")
-        features = read_features(self.paths[row], self.reader)[0]
-        if features.shape != (self.frames[row], self.channels[row]):
-            raise Unreadable(self.paths[row], "the file has changed since the run began")
-        return features
+    def _keep(self, row: int, features: Array) -> None:
+        with suppress(OSError, UserError):  # a full disk makes training slower, not wrong
+            write_array(self.cache.path / f"{row}.npy", features)
 
-# %% ../../nbs/motion/25_store.ipynb #646a0f89
+    def features(self, row: int, frames: slice = slice(None)) -> Array:
+        """Of one clip, or of some of its `frames`, [T, channels]."""
+        shape = (self.frames[row], self.channels[row])
+        with suppress(Unreadable):
+            mapped = read_npy(self.cache.path / f"{row}.npy" if self.encoded[row] else self.paths[row], mapped=True)
+            if mapped.shape == shape and mapped.dtype.kind == "f":
+                chosen = np.array(mapped[frames], np.float32)
+                if np.isfinite(chosen).all():
+                    return chosen
+        features, encoded = read_features(self.paths[row], self.reader)
+        if features.shape != shape:
+            raise Unreadable(self.paths[row], "the file has changed since the run began")
+        if encoded:
+            self._keep(row, features)
+        return features[frames]
+
+# %% ../../nbs/motion/25_store.ipynb #1a4ae08c
 class HeldStore:
     """The features of clips that are in memory."""
 
@@ -88,6 +98,6 @@ class HeldStore:
             row: "it has NaN or infinity" for row, one in enumerate(arrays) if not np.isfinite(one).all()
         }
 
-    def features(self, row: int) -> Array:
-        """Of one clip, [T, channels]."""
-        return self.arrays[row]
+    def features(self, row: int, frames: slice = slice(None)) -> Array:
+        """Of one clip, or of some of its `frames`, [T, channels]."""
+        return self.arrays[row][frames]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRESETS', 'picture_size', 'stride_of', 'ViewsConfig', 'PredictOptions', 'EvalOptions', 'ImportOptions']
 
-# %% ../../nbs/views/00_config.ipynb #68f6886b
+# %% ../../nbs/views/00_config.ipynb #78ad2ce0
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +15,20 @@ from typing import Annotated, Any, Literal
 import tyro
 from annotated_types import Interval
 
-from ..core.config import Amount, Count, Positive, Settings, Share
+from ..core.config import Amount, Count, Frames, Positive, Settings, Share, Side
 from ..core.errors import UserError
+from ..core.limits import MAX_SIDE, over_limit
 from ..engine.config import TrainConfig
 
-# %% ../../nbs/views/00_config.ipynb #364182c0
+# %% ../../nbs/views/00_config.ipynb #6daff981
 def picture_size(sides: Sequence[int], stride: int) -> tuple[int, int]:
     """(height, width) from the `image_size` setting."""
     if len(sides) not in (1, 2):
         raise UserError(f"image_size takes one number, or height and width, not {len(sides)} numbers")
     for side in sides:
+        if side > MAX_SIDE:
+            reason = over_limit("pixels along a side", MAX_SIDE, "ask for fewer")
+            raise UserError(f"image_size cannot be {side}: {reason}")
         if side % stride:
             nearest = " or ".join(str(n * stride) for n in (side // stride, side // stride + 1) if n)
             raise UserError(f"image_size {side} is not a multiple of this model's stride, {stride}; use {nearest}")
@@ -35,7 +39,7 @@ def stride_of(levels: Sequence[Sequence[int]], middle_patch: int) -> int:
     """The side, in pixels, of one of the middle's tokens."""
     return middle_patch * math.prod(patch for _, _, patch in levels)
 
-# %% ../../nbs/views/00_config.ipynb #f475eed8
+# %% ../../nbs/views/00_config.ipynb #5e71414a
 @dataclass(frozen=True, kw_only=True)
 class ViewsConfig(TrainConfig):
     """Learn cameras and new views from videos and photo folders, without any true camera."""
@@ -47,8 +51,8 @@ class ViewsConfig(TrainConfig):
     middle_patch: Positive = 2  # the last merge, into the middle
     state_width: Positive = 256  # of a frame's dynamic state
 
-    image_size: tuple[Positive, ...] = (128,)  # the side, or height and width, that frames are cropped to
-    num_frames: Positive = 6  # in a clip
+    image_size: tuple[Side, ...] = (128,)  # the side, or height and width, that frames are cropped to
+    num_frames: Frames = 6  # in a clip
     fps: Amount = 1.0  # the rate at which a clip samples a video
     photo_stride: Positive = 1  # the same for photo folders: the step between a clip's photos
     jitter: Literal["none", "local", "random"] = "random"  # even frames; nudged ones; any, in any order
@@ -135,20 +139,20 @@ _TINY: dict[str, Any] = {
 }
 PRESETS = {"tiny": _TINY} | {name: _PUBLISHED | {"width": w, "depth": d} for name, (w, d) in _SIZES.items()}
 
-# %% ../../nbs/views/00_config.ipynb #ee20416f
+# %% ../../nbs/views/00_config.ipynb #bd940a23
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(Settings):
     """Find the cameras of a video or of some photos, and fly through them."""
 
     source: tyro.conf.Positional[tuple[Path, ...]] = ()  # a video, a folder of photos, or the photos
-    image_size: tuple[Positive, ...] = ()  # the side, or height and width; by default as in training
+    image_size: tuple[Side, ...] = ()  # the side, or height and width; by default as in training
     max_frames: Positive | None = None  # use this many, evenly spread; by default all photos, or up to 32 frames
     nearest: Positive | None = None  # paint each stretch from this many nearby views; by default from all
-    steps: Positive = 9  # frames of the video from one camera to the next
+    steps: Frames = 9  # frames of the video from one camera to the next
     fps: Annotated[float, Interval(ge=0.01, le=1000)] = 15.0  # of the video
     chunk: Positive = 8  # views that are painted at once
 
-# %% ../../nbs/views/00_config.ipynb #bc573ea2
+# %% ../../nbs/views/00_config.ipynb #158243ce
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Settings):
     """Score new views against held-out frames, and cameras against true ones where those exist."""
@@ -157,19 +161,19 @@ class EvalOptions(Settings):
     split: Literal["val", "test", "train", "all"] = "val"  # which of the scenes
     limit: Positive | None = None  # score at most this many scenes
     index: Path | None = None  # a JSON file of each scene's context and target frames; it replaces the split
-    inputs: Positive | None = None  # views to paint from; by default one fewer than a training clip has
-    targets: Positive = 1  # views to paint, which lie between the inputs
+    inputs: Frames | None = None  # views to paint from; by default one fewer than a training clip has
+    targets: Frames = 1  # views to paint, which lie between the inputs
     fps: Amount | None = None  # the rate at which videos are sampled; by default as in training
-    image_size: tuple[Positive, ...] = ()  # the side, or height and width; by default as in training
+    image_size: tuple[Side, ...] = ()  # the side, or height and width; by default as in training
     twins: tuple[Path, ...] = ()  # other scenes with the same names and the same camera motion
     lpips: Literal["cached", "download", "never"] = "cached"  # cached: only if VGG-16's weights are on this machine
     per_sample: Path | None = None  # write each painted view's scores to this CSV file
     cache_dir: Path | None = None  # for the scenes' lengths
 
-# %% ../../nbs/views/00_config.ipynb #48889c75
+# %% ../../nbs/views/00_config.ipynb #b2e57787
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
     """Make a model folder from RayDer's released weights or one of its training checkpoints."""
 
-    image_size: tuple[Positive, ...] = ()  # that it was trained at; by default the recorded one, else 256
-    num_frames: Positive | None = None  # in its training clips; by default the recorded number, else 8
+    image_size: tuple[Side, ...] = ()  # that it was trained at; by default the recorded one, else 256
+    num_frames: Frames | None = None  # in its training clips; by default the recorded number, else 8

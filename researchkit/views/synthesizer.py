@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURE', 'CLIPS', 'describe', 'Reconstruction', 'Synthesizer']
 
-# %% ../../nbs/views/14_synthesizer.ipynb #492b5a1c
+# %% ../../nbs/views/14_synthesizer.ipynb #8259d9e4
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from ..core.limits import MAX_VIDEO_FRAMES, over_limit
 from .cameras import Cameras, camera_path
 from .catalogue import find_scenes
 from .config import ViewsConfig, picture_size, stride_of
@@ -36,7 +37,7 @@ def describe(config: ViewsConfig) -> dict[str, Any]:
     settings = config.to_dict()
     return {name: settings[name] for name in (*ARCHITECTURE, *CLIPS)} | {"uses_state": config.uses_state}
 
-# %% ../../nbs/views/14_synthesizer.ipynb #2d490778
+# %% ../../nbs/views/14_synthesizer.ipynb #23b5a764
 @dataclass(frozen=True, eq=False)
 class Reconstruction:
     """Some views of a scene, with their estimated cameras."""
@@ -69,6 +70,11 @@ class Reconstruction:
         self, steps: int = 9, nearest: int | None = None, chunk: int = 8
     ) -> Iterator[NDArray[np.uint8]]:
         """The pictures along a path through all cameras, with `steps` from each to the next."""
+        if (len(self.cameras) - 1) * steps + 1 > MAX_VIDEO_FRAMES:
+            raise UserError(f"the path is too long: {over_limit('frames', MAX_VIDEO_FRAMES, 'lower --steps')}")
+        return self._along_path(steps, nearest, chunk)
+
+    def _along_path(self, steps: int, nearest: int | None, chunk: int) -> Iterator[NDArray[np.uint8]]:
         path, views = camera_path(self.cameras, steps), len(self.cameras)
         if not nearest or nearest >= views:
             yield from self.render(path, chunk)

@@ -1,6 +1,7 @@
 """Folders as people have them."""
 
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -73,16 +74,73 @@ def test_spans_and_segments_in_two_data_sets_at_once(tmp_path):
         assert len(crop.features) == len(crop.prompts) == 12
         for frame, prompt in zip(crop.features[:, 262].round(), crop.prompts, strict=True):
             seen.setdefault(prompt, set()).add(int(frame))
-    spans = {
-        "first": (0, 10),
-        "": (10, 20),
-        "second": (20, 40),
-        "all": (0, 40),
-        "all too": (0, 40),
-        "late": (20, 36),
-    }
+    spans = {"first": (0, 10), "second": (20, 30), "all": (0, 40), "all too": (0, 40), "late": (20, 36)}
+    assert seen.pop("") == {*range(10, 20), *range(30, 40)}
     assert all(frames <= set(range(*spans[prompt])) for prompt, frames in seen.items())
-    assert all(seen[prompt] == set(range(*spans[prompt])) for prompt in ("first", "", "second", "late"))
+    assert all(seen[prompt] == set(range(*spans[prompt])) for prompt in ("first", "second", "late"))
+
+
+def captioned_take(folder, *rows, encoding="utf-8"):
+    write_gaits(folder, 1, frames=100)
+    lines = ["file,caption,start,end", *(f"walk_000.bvh,{row}" for row in rows)]
+    (folder / "captions.csv").write_text("\n".join(lines), encoding)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "rows, expected",
+    [
+        (["waves,0,1"], [(("waves", 20), ("", 79))]),
+        (["walks,1,4", "strolls,1,4"], [(("", 20), (text, 60), ("", 19)) for text in ("walks", "strolls")]),
+        (["walks,0,5", "waves,1,2"], [(("walks", 99),), (("walks", 20), ("waves", 20), ("walks", 59))]),
+        (["walks,0,2", "sits,2,5", "rests,,"], [(("walks", 40), ("sits", 59)), (("rests", 99),)]),
+    ],
+)
+def test_each_caption_is_used_and_only_within_its_span(tmp_path, rows, expected):
+    data = opened(captioned_take(tmp_path, *rows))
+    assert [reading.runs for reading in data.splits["train"].entries[0].readings] == expected and not data.skipped
+
+
+def test_a_span_past_the_end_is_reported(tmp_path, train, caplog):
+    takes = captioned_take(tmp_path / "takes", "walks,0,2", "sits,12.5,15")
+    assert opened(takes).splits["train"].entries[0].readings[0].runs == (("walks", 40), ("", 59))
+    said = succeed(train(takes, tmp_path / "run")).err + caplog.text
+    assert "'sits': its span from 12.5 to 15 seconds lies past" in said
+
+
+@pytest.mark.parametrize(
+    "caption, encoding",
+    [("человек идёт вперёд", "cp1251"), ("人が前に歩く", "shift_jis"), ("一个人向前走", "gbk"), ("café", "cp1252")],
+)
+def test_a_table_in_a_code_page_is_refused(tmp_path, train, caption, encoding):
+    refused = train(captioned_take(tmp_path / "takes", f"{caption},,", encoding=encoding), tmp_path / "run")
+    assert refused.status == 2 and not (tmp_path / "run").exists()
+    assert all(words in refused.err for words in ("captions.csv", "line 2", "UTF-8"))
+
+
+def test_a_capture_in_a_code_page_still_opens(tmp_path):
+    take = write_gaits(tmp_path, 1, frames=8) / "walk_000.bvh"
+    text = take.read_text().replace("ROOT ", "ROOT Bjørn:")
+    take.write_text(text, "utf-8")
+    expected = opened(tmp_path).splits["train"].features(0)
+    take.write_text(text, "cp1252")
+    np.testing.assert_array_equal(opened(tmp_path).splits["train"].features(0), expected)
+
+
+@pytest.mark.parametrize("kind", ["capture", "features"])
+def test_a_crop_reads_only_its_own_frames(tmp_path, kind):
+    if kind == "capture":
+        write_gaits(tmp_path, 1, frames=1000)
+    else:
+        feature_folder(tmp_path, {"a": (np.tile(WALK, (500, 1)), "walks")})
+    split = opened(tmp_path).splits["train"]
+    whole, rng = split.features(0), np.random.default_rng(0)
+    tracemalloc.start()
+    crop = draw_crop(split, 0, 12, rng)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * crop.features.nbytes < whole.nbytes / 5
+    assert any(np.array_equal(crop.features, whole[start : start + 12]) for start in range(len(whole)))
 
 
 def test_the_real_humanml3d_sample_keeps_its_statistics(shared, train, tmp_path):
@@ -109,7 +167,7 @@ def test_a_mirrored_clip_goes_with_its_source(tmp_path):
     [
         (
             "File;Caption;Split\r\nwalk_000.bvh;café, au lait;Training\r\n.\\run_000.bvh;runs;valid\r\n\r\n",
-            "cp1252",
+            "utf-8",
         ),
         ('split\tcaption\tfile\ntrain\t"café,  au lait"\tWALK_000.BVH\nvalidation\truns\trun_000\n', "utf-16"),
         ('My takes\nfile,caption,split\nrun_000.bvh,runs,val\nwalk_000.bvh,"café, au lait",\n', "utf-8-sig"),

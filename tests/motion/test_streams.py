@@ -155,6 +155,24 @@ def test_a_path_is_followed_exactly():
         model.predict("walk", 0.4)
 
 
+@pytest.mark.parametrize("end", [[0, 0, 2], [2, 0, 0]], ids=["forward", "sideways"])
+def test_positions_are_not_taken_for_steps(end):
+    model, line = random_model(follow_path=True), np.linspace([0, 0, 0], end, 80)
+    with pytest.raises(UserError, match="not positions"):
+        model.predict("walk", 4, line)
+    stream = model.stream()
+    with pytest.raises(UserError, match="not positions"):
+        for step in line:
+            stream.push("walk", path=step)
+
+
+def test_a_motion_past_the_limit_is_refused():
+    model = random_model()
+    for attempt in (lambda: model.predict(["walk", "run"], 30_000), lambda: model.stream().push("walk", 10**7)):
+        with pytest.raises(UserError, match="over the limit of 1,000,000 frames"):
+            attempt()
+
+
 def test_what_a_stream_holds_is_bounded(run):
     def held():
         frames = stream.source.frames
