@@ -126,7 +126,9 @@ def test_assignments_take_effect_or_are_refused(case, tmp_path):
 INPUT_SIZES = ("image_size", "video_size", "num_frames", "window_length")
 
 
-@pytest.mark.parametrize("source", ["run", "model folder", pytest.param("export", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "source", ["model folder", *(pytest.param(one, marks=pytest.mark.slow) for one in ("run", "export"))]
+)
 def test_fine_tuning_keeps_the_preset_and_the_input_size(case, tmp_path, monkeypatch, source):
     kind = find_recipe(case.name)
     monkeypatch.setattr(kind, "presets", {**kind.presets, "other": {**kind.presets["tiny"], "lr": 0.0123}})
@@ -187,6 +189,7 @@ def test_a_model_that_records_no_preset_gets_the_one_of_its_shape(case):
         assert shape.items() <= found.items(), name
 
 
+@pytest.mark.slow
 def test_a_resumed_run_refuses_what_would_change_it(case):
     before = contents(case.reference)
     for flags in (["--seed", 5], ["--no-nesterov"]):

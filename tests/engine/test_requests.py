@@ -59,6 +59,7 @@ RUN_DOWN = [{"schedule": name} for name in ("linear", "cosine", "polynomial", "o
 RUN_DOWN += [{"schedule": "step", "decay_every": 2}, {"schedule": "multistep", "decay_at": [2, 4]}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", RUN_DOWN, ids=lambda settings: settings["schedule"])
 def test_any_schedule_that_has_run_down_gets_a_cycle(tmp_path, schedule):
     start(tmp_path, **schedule).run()
@@ -75,6 +76,7 @@ def test_a_schedule_that_will_rise_just_goes_on(tmp_path, settings):
     assert_identical(tmp_path / "extended", tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"epochs": 3}, {"samples": 288}, {"endless": True}], ids=str)
 def test_a_cycle_follows_any_unit_of_length_and_resumes_exactly(tmp_path, length):
     start(tmp_path / "whole", schedule="cosine").run()
@@ -106,6 +108,7 @@ class Peaked(SineFit):
         return {"peak": 5.0 if step == 2 else 1.0 / (1 + step)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [["val/peak:min"], ["val/loss"], []], ids=str)
 def test_a_best_checkpoint_stays_whatever_later_commands_say(tmp_path, later):
     rk.learner(Peaked, out=tmp_path, keep_best="val/peak", **BASE).run()
