@@ -100,7 +100,7 @@ class Shifted:
     def __call__(self, step: int) -> Plan:
         return self.sampler(max(step + self.offset, 0))
 
-# %% ../../nbs/engine/12c_forks.ipynb #6a0ce0ef
+# %% ../../nbs/engine/12c_forks.ipynb #6e941f1a
 def forked_state(
     parent: Checkpoint, config: TrainConfig, about: Mapping[str, Any], own: State
 ) -> tuple[State, list[str]]:
@@ -109,7 +109,7 @@ def forked_state(
     before, reset = parent.record, set(config.fork_reset)
     if (before["config"]["optimizer"], before["parts"].get("opt")) != (config.optimizer, about["parts"].get("opt")):
         reset.add("optimizer")
-    dropped = ["checkpointing/", "guard/"] + ["skipped/"] * (before["data"] != about["data"])
+    dropped = ["checkpointing/", "guard/", "trained/"] + ["skipped/"] * (before["data"] != about["data"])
     dropped += ["optimizer/"] * ("optimizer" in reset) + ["rate/"] * ("schedule" in reset)
     stored = {name: value for name, value in parent.read().items() if not name.startswith(tuple(dropped))}
 

@@ -117,6 +117,18 @@ def test_scenes_are_copies_by_most_of_their_frames_and_not_by_one(tmp_path):
     assert splits.duplicates() == [(str(discs / "trimmed"), str(discs / "00003"))]
 
 
+def test_a_run_does_not_resume_on_any_edited_file(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for number in range(600):
+        Image.new("RGB", (8, 8), (number % 256, number // 256, 0)).save(data / f"{number:03}.bmp")
+    settings = {"data": data, "out": tmp_path / "run", "steps": 0, "eval_every": 0, "val_share": 0, "depth": 1}
+    before = rk.learner("groupdiff", **settings).run().identity
+    Image.new("RGB", (8, 8), "white").save(data / "001.bmp")
+    assert rk.learner("groupdiff", **settings | {"out": None}).identity == before
+    with pytest.raises(UserError, match="the train data differs in the bytes of its files"):
+        rk.learner("groupdiff", **settings)
+
+
 HEIC = Path(__file__).with_name(
     "turned.heic"
 )  # stored with red on the left, and tagged to turn a quarter clockwise

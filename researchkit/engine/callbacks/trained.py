@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['left_out_in_words', 'Trained']
 
-# %% ../../../nbs/engine/callbacks/07a_trained.ipynb #6a94c11e
+# %% ../../../nbs/engine/callbacks/07a_trained.ipynb #68693f9d
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from ...core.errors import UserError
 from .base import EngineCallback
 from ..logs import log
 from ..runs.trained import TrainingRecord, starting_record, training_note
@@ -27,7 +30,7 @@ def left_out_in_words(skipped: Skipped) -> str:
         lines.append(f"  {some[0]}{others}: {reason}")
     return "\n".join(lines)
 
-# %% ../../../nbs/engine/callbacks/07a_trained.ipynb #1d905867
+# %% ../../../nbs/engine/callbacks/07a_trained.ipynb #d5a0951b
 class Trained(EngineCallback):
     """Keep the fingerprints of the run's data with its weights."""
 
@@ -68,4 +71,12 @@ class Trained(EngineCallback):
         return dict(self.record.tensors())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Nothing, since the record follows from the data."""
+        """Refuse to resume on files whose bytes have changed."""
+        if not self.splits or self.splits.index.contents.derived:
+            return
+        for split, name in (("train", "own"), ("val", "validation")):
+            if not np.array_equal(state[name], getattr(self.record, name)):
+                raise UserError(
+                    f"cannot resume {self.learn.config.out}: the {split} data differs in the bytes of its files. "
+                    "Undo the change, or go on with --fork-from and another --out"
+                )
