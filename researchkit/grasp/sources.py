@@ -316,13 +316,14 @@ def read_ocid_vlg(found: Found, options: Reading) -> Source:
                     items.append((Entry(f"{split}/{number}", *known), label))
     return _listed("ocid-vlg", items)
 
-# %% ../../nbs/grasp/10_sources.ipynb #eeba5a4a
+# %% ../../nbs/grasp/10_sources.ipynb #d8f329a2
 _NUMBERS = ("x", "y", "width", "height", "angle")
 
 
-def _row(record: Record) -> list[float]:
-    for column in ("image", "mask", "depth"):
-        if (record[column] or column == "image") and not os.path.isfile(record.path(column)):
+def _row(record: Record, image: str) -> list[float]:
+    others = {name: record.path(name) for name in ("mask", "depth") if record[name]}
+    for column, path in {"image": image, **others}.items():
+        if not os.path.isfile(path):
             raise record.error(f"the {column} {record[column]!r} is missing")
     if record["split"] and not entry_split(record["split"]):
         raise record.error(f"split is {record['split']!r}; write train, val or test")
@@ -339,13 +340,14 @@ def _refuse_radians(file: Path, angles: set[float]) -> None:
         remedy = "write degrees (if they are degrees, add 180 to one of them)"
         raise UserError(f"{file}: all its angles lie within ±3.14, as radians do; {remedy}")
 
-# %% ../../nbs/grasp/10_sources.ipynb #50ce5ea6
+# %% ../../nbs/grasp/10_sources.ipynb #cd7548c4
 def _table_items(found: Found, file: Path, split: str) -> Iterator[_Item]:
     questions: dict[tuple[str, str], list[tuple[Record, list[float]]]] = defaultdict(list)
     for record in read_table(file, ("image", "text", *_NUMBERS), ("mask", "depth", "category", "split")):
         with found.skipping():
-            row = record, _row(record)
-            questions[os.path.abspath(record.path("image")), " ".join(record["text"].split())].append(row)
+            image = os.path.abspath(record.path("image"))
+            row = record, _row(record, image)
+            questions[image, " ".join(record["text"].split())].append(row)
     _refuse_radians(file, {row[4] for rows in questions.values() for _, row in rows})
     for (image, text), rows in sorted(questions.items()):
         given = {column: record for record, _ in rows for column, cell in record.cells.items() if cell}

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Indices', 'Content', 'UNKNOWN', 'Extent', 'fingerprint', 'Chained', 'Contents', 'first_copies']
 
-# %% ../../nbs/media/02b_fingerprints.ipynb #5f7251b9
+# %% ../../nbs/media/02b_fingerprints.ipynb #94b7e4a7
 import hashlib
 import os
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +82,7 @@ class Chained:
 def _extent_at(paths: PackedStrings, offsets: Indices, sizes: Indices, item: int) -> Extent:
     return Extent(paths[item], int(offsets[item]), int(sizes[item]))
 
-# %% ../../nbs/media/02b_fingerprints.ipynb #fec33372
+# %% ../../nbs/media/02b_fingerprints.ipynb #b4cb161f
 UNKNOWN = -1  # the size of an item that must be read to be measured
 _CHUNK = 16_384
 
@@ -137,10 +138,14 @@ class Contents:
             except Unreadable:
                 return 0
 
-        threads = 1 if self.derived else 4  # a user's data set need not be safe in threads
-        with ThreadPoolExecutor(threads) as pool:
-            blocks = pool.map(lambda block: [one(item) for item in block.tolist()], np.array_split(items, threads))
-            return np.array([value for block in blocks for value in block], np.int64)
+        started, numbers = time.perf_counter(), items.tolist()
+        values = [one(item) for item in numbers[:64]]
+        if self.derived or time.perf_counter() - started < 0.03:  # a user's data set need not be safe in threads
+            values += map(one, numbers[64:])
+        else:
+            with ThreadPoolExecutor(16) as pool:
+                values += pool.map(one, numbers[64:])
+        return np.array(values, np.int64)
 
     def _read_cached(self, items: Indices, whole: bool) -> Indices:
         if self.derived or len(items) <= _CHUNK // 8:

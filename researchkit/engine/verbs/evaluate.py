@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_of', 'split_for_eval', 'Selection', 'eval_rows', 'map_samples', 'Scores', 'run_eval', 'evaluate_model']
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #4b084943
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #62db67b7
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -25,7 +25,7 @@ from ..runs.trained import TrainingRecord, record_at, training_note
 from ..scores import record_evaluation, run_of
 from ..world import World, autocast, join_world
 from ...media.fingerprints import Indices
-from ...media.index import TRAIN, HoldOut, SampleIndex, Skipped, Splits, held_out, split
+from ...media.index import HoldOut, SampleIndex, Skipped, Splits, held_out, split
 from ...media.outputs import Output, refuse_inputs, refuse_inside_data
 from ...media.tables import write_table
 
