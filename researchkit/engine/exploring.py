@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['explore']
 
-# %% ../../nbs/engine/32_exploring.ipynb #2d198fdc
+# %% ../../nbs/engine/32_exploring.ipynb #b2f7b4d8
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,10 +21,10 @@ from .checkpoints import list_checkpoints
 from .config import TrainConfig
 from .explorer import Explorer
 from .models import model_files, open_model
-from .recipe import RecipeClass, find_recipe
+from .recipe import Parts, RecipeClass, find_recipe
 from .run_folder import FORMAT_VERSION
 from .run_views import RunViews
-from .world import pick_device
+from .world import World, pick_device
 from ..media.outputs import refuse_inputs, refuse_inside_data
 from ..media.paths import expand_paths
 from ..show.panels import Controls, Rows, Table, View, note
@@ -69,7 +70,7 @@ def _side_by_side(opened: Mapping[str, Callable[[], Mapping[str, View]]], ui: Co
     ui.savers.clear()  # they would save the last run alone
     return rows
 
-# %% ../../nbs/engine/32_exploring.ipynb #c6103bea
+# %% ../../nbs/engine/32_exploring.ipynb #c9843f28
 def _written(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_written, value))}]"
@@ -78,17 +79,32 @@ def _written(value: Any) -> str:
     return repr(os.fspath(value)) if isinstance(value, os.PathLike) else getattr(value, "__name__", repr(value))
 
 
-def _refuse_sources(sources: Sequence[Path], settings: Mapping[str, Any], path: Path) -> None:
-    """Refuse to save a figure over a file of the model, or into the data, where it could become a sample."""
+def _sample_files(
+    source: Path, recipe: str | RecipeClass | None, settings: Mapping[str, Any]
+) -> Iterator[str | Path]:
+    with suppress(UserError):  # a run can be explored without its data
+        if not recipe and _is_run(source):
+            recipe = read_record(source / "run.json", "run", FORMAT_VERSION)["recipe"]
+        kind = find_recipe(recipe or open_model(source).recipe)
+        config = resolve_config(kind.config_class, kind.presets, None, settings)
+        if splits := kind(config, World(), Parts()).sample_splits():
+            yield from splits.index.files()
+
+
+def _refuse_sources(
+    sources: Sequence[Path], recipe: str | RecipeClass | None, settings: Mapping[str, Any], path: Path
+) -> None:
+    """Refuse to save a figure over a sample or a file of the model, or into the data."""
     for source in sources:
         refuse_inputs(path, model_files(source))
-        if _is_run(source):
-            known = read_yaml(source / "config.yaml") if (source / "config.yaml").exists() else {}
-        else:
-            known = {} if _is_model(source) else {"data": source}
+        known = read_yaml(source / "config.yaml") if _is_run(source) and (source / "config.yaml").exists() else {}
+        if not (_is_run(source) or _is_model(source)):
+            known = {"data": source}
         named = known | dict(settings)
-        config = TrainConfig().updated({name: named.get(name, ()) for name in ("data", "val_data")})
+        data = {name: named.get(name, ()) for name in ("data", "val_data")}
+        config = TrainConfig().updated(data)
         refuse_inside_data(path, config.data + config.val_data)
+        refuse_inputs(path, _sample_files(source, recipe, named) if config.data else ())
 
 
 def explore(
@@ -132,5 +148,5 @@ def explore(
     if not views:
         raise UserError(f"there is nothing to explore in {paths[0]}; its recipe has no views of that")
     explorer = Explorer(views, f"rk.explore({', '.join([_written(source), *arguments])})", **values)
-    explorer.check_path = partial(_refuse_sources, paths, changes)
+    explorer.check_path = partial(_refuse_sources, paths, recipe, changes)
     return explorer

@@ -87,7 +87,7 @@ def _uses_of_methods(kind: type) -> _Uses:
                     total.update(names)
     return uses
 
-# %% ../../nbs/engine/12e_fingerprints.ipynb #066410fd
+# %% ../../nbs/engine/12e_fingerprints.ipynb #62237dca
 _PRINTABLE = (int, float, complex, bytes, range, slice, np.generic, np.dtype, torch.dtype, re.Pattern)
 
 
@@ -96,13 +96,18 @@ def _is_library(module: str | None) -> bool:
     return module in sys.modules and module != "__main__" and own_file(str(module)) is None
 
 
+def _stride(size: int) -> int:
+    """Which values of an array to read. A huge one is data, perhaps still on disk, and a sample must do."""
+    return 1 if size <= 2**24 else size // 4096 + 1
+
+
 def _holds_settings(value: Any) -> bool:
     if any(base.__name__ in ("Learner", "Recipe") for base in type(value).__mro__):
         return False
     plain = isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)
     return plain or callable(value)
 
-# %% ../../nbs/engine/12e_fingerprints.ipynb #0fb5af6d
+# %% ../../nbs/engine/12e_fingerprints.ipynb #edc8454f
 class Walk:
     """Describes objects as JSON values, and notes which modules it has met."""
 
@@ -139,16 +144,29 @@ class Walk:
         if id(value) in self._seen:
             return ["again", self._seen[id(value)][0]]
         self._seen[id(value)] = len(self._seen), value  # kept, so that no other object gets its id
-        return digest(self._opened(value))
+        try:
+            return digest(self._opened(value))
+        except Exception:  # a user's object may raise anything when it is looked at, which must not stop a run
+            return type(value).__qualname__
 
     def _opened(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return [str(value.dtype), list(value.shape), tensor_digest(value)]
+            return [
+                str(value.dtype),
+                list(value.shape),
+                tensor_digest(value.reshape(-1)[:: _stride(value.numel())]),
+            ]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+            return [
+                str(value.dtype),
+                value.shape,
+                hashlib.sha256(value.flat[:: _stride(value.size)].tobytes()).hexdigest(),
+            ]
         if isinstance(value, list | deque | np.ndarray):
             return [self.describe(item) for item in value]
-        if isinstance(value, Mapping) and value is not os.environ:
+        if isinstance(value, dict) or (
+            isinstance(value, Mapping) and value is not os.environ and len(value) < 1000
+        ):
             return [[self.describe(key), self._named(key, item)] for key, item in value.items()]
         if isinstance(value, FunctionType):
             return self._function(value)

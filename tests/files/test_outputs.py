@@ -65,6 +65,13 @@ def test_frames_go_with_their_cameras_unless_they_are_the_input(tmp_path):
     assert frames and contents(out / "images") == frames
 
 
+def test_an_explorer_spares_a_photo_that_a_list_names(tmp_path):
+    photos = sorted(find_recipe("groupdiff").example(tmp_path / "photos").data.glob("*/*.png"))
+    (tmp_path / "list.csv").write_text("path,label\n" + "".join(f"{one},{one.parent.name}\n" for one in photos))
+    with pytest.raises(rk.UserError, match="also an input"):
+        rk.explore(tmp_path / "list.csv", recipe="encoder").save(photos[0])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Photos(Settings):
     photos: Path | None = None
