@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Result', 'read_result', 'find_runs', 'summary_of', 'Group', 'Table', 'tabulate']
 
-# %% ../../nbs/engine/21_comparison.ipynb #9cb7d07d
+# %% ../../nbs/engine/21_comparison.ipynb #6a397063
 import glob
 import json
 import os
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -22,6 +22,7 @@ from .callbacks.files import read_metrics
 from .checkpoints import resumed_record
 from .config import TrainConfig
 from .provenance import code_record
+from .runs.trained import RECORD_FILE
 from .scores import Score, evaluations, logged_scores, scores_of
 
 # %% ../../nbs/engine/21_comparison.ipynb #e2707ba6
@@ -59,7 +60,15 @@ def _evaluated(run: Path, step: int, weights: str) -> list[Score]:
         found |= {(score.name, score.protocol): score for score in scores_of(record, *which)}
     return list(found.values())
 
-# %% ../../nbs/engine/21_comparison.ipynb #09c4514a
+# %% ../../nbs/engine/21_comparison.ipynb #06d201e9
+def _data_of(checkpoint: Mapping[str, Any]) -> Any:
+    """The identity samples only some files' bytes, so the fingerprints of all count too."""
+    record = checkpoint.get("files", {}).get(RECORD_FILE)
+    if record and checkpoint["config"]["reader_version"] > 1:
+        return checkpoint["data"] | {"fingerprints": record["sha256"]}
+    return checkpoint.get("data")
+
+# %% ../../nbs/engine/21_comparison.ipynb #36cefc5a
 def read_result(run: Path, name: str) -> Result:
     """The settings and scores in a run folder. Neither its recipe nor its data is needed."""
     config, checkpoint = read_yaml(run / "config.yaml"), resumed_record(run) or {}
@@ -87,7 +96,7 @@ def read_result(run: Path, name: str) -> Result:
         name=name,
         path=run,
         settings=without_secrets(telling),
-        data=checkpoint.get("data"),
+        data=_data_of(checkpoint),
         code=[(version["step"], version["id"]) for version in code_record(run)["versions"]],
         start=[origin["weights"] for origin in checkpoint.get("lineage", []) if "weights" in origin],
         seeds=tuple(seeds),

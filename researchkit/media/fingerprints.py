@@ -82,9 +82,10 @@ class Chained:
 def _extent_at(paths: PackedStrings, offsets: Indices, sizes: Indices, item: int) -> Extent:
     return Extent(paths[item], int(offsets[item]), int(sizes[item]))
 
-# %% ../../nbs/media/02b_fingerprints.ipynb #b4cb161f
+# %% ../../nbs/media/02b_fingerprints.ipynb #8a2c8464
 UNKNOWN = -1  # the size of an item that must be read to be measured
 _CHUNK = 16_384
+_WORTH_CACHING, _WORTH_THREADS = 3.0, 2e-4  # seconds for all the items, and for one
 
 
 @dataclass(eq=False)
@@ -131,30 +132,32 @@ class Contents:
     def _stamps(self) -> list[str]:
         return [stamp_of(files) for files in self.holders]
 
-    def _read(self, items: Indices, whole: bool) -> Indices:
-        def one(item: int) -> int:
-            try:
-                return fingerprint(self.locate(item), whole)
-            except Unreadable:
-                return 0
+    def _one(self, whole: bool, item: int) -> int:
+        try:
+            return fingerprint(self.locate(item), whole)
+        except Unreadable:
+            return 0
 
-        started, numbers = time.perf_counter(), items.tolist()
-        values = [one(item) for item in numbers[:64]]
-        if self.derived or time.perf_counter() - started < 0.03:  # a user's data set need not be safe in threads
-            values += map(one, numbers[64:])
-        else:
-            with ThreadPoolExecutor(16) as pool:
-                values += pool.map(one, numbers[64:])
-        return np.array(values, np.int64)
+    def _read(self, items: Indices, whole: bool, threads: bool = False) -> Indices:
+        with ThreadPoolExecutor(16) as pool:
+            return np.fromiter((pool.map if threads else map)(partial(self._one, whole), items.tolist()), np.int64)
 
-    def _read_cached(self, items: Indices, whole: bool) -> Indices:
-        if self.derived or len(items) <= _CHUNK // 8:
+    def _read_all(self, items: Indices, whole: bool) -> Indices:
+        if self.derived or len(items) <= 256:
+            return self._read(items, whole)
+        probed = np.random.default_rng().choice(items, 64)  # others at each launch, so not in the page cache
+        started = time.perf_counter()
+        self._read(probed, whole)
+        seconds = (time.perf_counter() - started) / len(probed)
+        if seconds * len(items) < _WORTH_CACHING:
             return self._read(items, whole)
         chosen = hashlib.sha256(items.tobytes() + self.sizes.tobytes()).hexdigest()
         key, fields = {"stamps": self._stamps, "items": chosen, "whole": whole}, {"values": Field((), "int64")}
         cache = ArrayCache("fingerprints", key, len(items), fields, _CHUNK, self.cache_dir)
         cache.build(
-            lambda rows: Chunk({"values": self._read(items[rows.start : rows.stop], whole)}),
+            lambda rows: Chunk(
+                {"values": self._read(items[rows.start : rows.stop], whole, seconds > _WORTH_THREADS)}
+            ),
             rank=int(os.environ.get("RANK", "0")),
             processes=int(os.environ.get("WORLD_SIZE", "1")),
             progress="taking fingerprints" if len(items) > _CHUNK else None,
@@ -165,7 +168,7 @@ class Contents:
         """The fingerprint of each of the `items`."""
         taken = self._taken.setdefault(whole, np.zeros(len(self.sizes), np.int64))
         if len(missing := items[taken[items] == 0]):
-            taken[missing] = self._read_cached(missing, whole)
+            taken[missing] = self._read_all(missing, whole)
         return taken[items]
 
 # %% ../../nbs/media/02b_fingerprints.ipynb #393c9136

@@ -84,11 +84,14 @@ def test_only_files_of_equal_size_are_opened_and_many_are_read_once(tmp_path, mo
     monkeypatch.setattr(
         os, "open", lambda path, *rest, **more: opened.append(Path(path)) or real(path, *rest, **more)
     )
-    for expected in (set(range(300, 2600)), {2598, 2599}):
+    monkeypatch.setattr("researchkit.media.fingerprints._WORTH_CACHING", 0)  # as on a slow disk
+    monkeypatch.setattr("researchkit.media.fingerprints._WORTH_THREADS", 0)
+    for most in (2300, 64 + 2):
         opened.clear()
         contents = pickle.loads(pickle.dumps(Contents.of_files(FileList.of(rows))))
         assert first_copies(contents, np.arange(2600)).tolist() == [*range(2599), 2598]
-        assert {int(path.name) for path in opened if path.parent == tmp_path} == expected
+        numbers = {int(path.name) for path in opened if path.parent == tmp_path}
+        assert min(numbers) >= 300 and len(numbers) <= most
 
 
 def test_a_photo_is_known_in_a_shard_and_in_another_data_set(tmp_path):
@@ -124,7 +127,8 @@ def test_a_run_does_not_resume_on_any_edited_file(tmp_path):
     settings = {"data": data, "out": tmp_path / "run", "steps": 0, "eval_every": 0, "val_share": 0, "depth": 1}
     before = rk.learner("groupdiff", **settings).run().identity
     Image.new("RGB", (8, 8), "white").save(data / "001.bmp")
-    assert rk.learner("groupdiff", **settings | {"out": None}).identity == before
+    assert rk.learner("groupdiff", **settings | {"out": tmp_path / "other", "seed": 1}).run().identity == before
+    assert len(rk.compare(tmp_path / "run", tmp_path / "other")) == 2
     with pytest.raises(UserError, match="the train data differs in the bytes of its files"):
         rk.learner("groupdiff", **settings)
 
