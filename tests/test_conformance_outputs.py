@@ -72,6 +72,21 @@ def test_predict_spares_its_inputs_and_the_model(case, tmp_path):
         assert_refused(case.example.data, "also an input", *predict, file)
 
 
+def test_predict_replaces_its_own_files_and_no_others(case, tmp_path):
+    out = tmp_path / case.example.predict_out
+    case.predict(case.reference, tmp_path)
+    first = contents(tmp_path)
+    case.predict(case.reference, tmp_path)
+    assert contents(tmp_path) == first
+    for name in first:
+        if tmp_path / name != out and not Path(name).name.startswith("."):
+            mine = put(tmp_path, name)
+            cli(case.name, "predict", case.reference, *case.example.predict_flags, "--out", out)
+            assert mine.items() <= contents(tmp_path).items()
+            (tmp_path / name).write_bytes(first[name])
+
+
+@pytest.mark.slow
 def test_generated_data_replaces_nothing_of_the_users(case, tmp_path):
     names = [name for name in contents(case.example.data) if not Path(name).name.startswith(".")]
     mine = put(tmp_path, ".git/HEAD", *{Path(name).suffix: name for name in names[::-1]}.values())
@@ -82,6 +97,7 @@ def test_generated_data_replaces_nothing_of_the_users(case, tmp_path):
     assert mine.items() <= contents(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_tables_and_figures_spare_the_run_and_its_data(case, tmp_path):
     table = next(case.example.data.glob("*.csv"), case.reference / "metrics.jsonl")
     for flag, file in [("--csv", table), ("--latex", case.reference / "config.yaml")]:
@@ -136,6 +152,15 @@ def test_source_travels_unchanged_and_arguments_without_secrets(case, project, t
     for module in [module for module in sys.modules if module.startswith(name)]:
         del sys.modules[module]
     assert case.predict(exported, tmp_path / "predicted", "--trust-code")
+
+
+@pytest.mark.slow
+def test_a_token_reaches_no_record_and_the_run_still_resumes(case, project, tmp_path):
+    run, model = tmp_path / "run", f"{project()}:network(recipe={case.name!r}, token={TOKEN!r})"
+    succeed(cli(*case.train(run, "--model", model)))
+    assert "resuming from step 1" in succeed(cli(*case.train(run, "--model", model, "--steps", 2))).err
+    assert rk.learner(case.name, config=run / "config.yaml").step == 2
+    assert holding(TOKEN, run) == []
 
 
 @pytest.mark.slow

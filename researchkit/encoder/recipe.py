@@ -264,13 +264,14 @@ class _Data(_Verbs):
     def inspect(self) -> Inspection:
         return inspect_sets(self.found)
 
-# %% ../../nbs/encoder/28_recipe.ipynb #a24cce5d
+# %% ../../nbs/encoder/28_recipe.ipynb #c93f01cc
 class Encoder(_Data):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
     def describe_model(self) -> dict[str, Any]:
         codec = self.config.codec_ratio > 0 and any(one.is_video for one in self.found)
-        return describe(self.config, codec) | {"hashed": self.sample_splits().hashed}
+        only_video = all(one.is_video for one in self.found)
+        return describe(self.config, codec) | {"only_video": only_video, "hashed": self.sample_splits().hashed}
 
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/engine/16a_runner.ipynb #63468caf
+# %% ../../nbs/engine/16a_runner.ipynb #705d42ca
 import itertools
 import numbers
 import shutil
@@ -23,6 +23,7 @@ from fastai.data.core import DataLoaders
 from ..core.errors import UserError
 from ..core.files import partial_name, remove_folder
 from ..core.randomness import keyed_seed
+from ..core.secrets import without_secrets
 from .callbacks.standard import standard_callbacks
 from .checkpoints import Checkpoint, State, save_checkpoint
 from .directions import check_keep_best, requested_scores
@@ -73,7 +74,7 @@ def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
             raise UserError(f"it made a {type(optimizer).__name__}")
     return optimizer
 
-# %% ../../nbs/engine/16a_runner.ipynb #68065e5c
+# %% ../../nbs/engine/16a_runner.ipynb #f3620828
 _ENDLESS = 10**15
 
 
@@ -108,7 +109,9 @@ class _Stored(StepLoop):
         recipe = self.recipe
         described = {"data": self.identity, "parts": recipe.parts.names(), "model": recipe.describe_model()}
         origin = {"parent": self.parent, "lineage": self.lineage}
-        return {"recipe": recipe.name, "config": self.config.to_dict(), **described, **origin}
+        return dict(
+            without_secrets({"recipe": recipe.name, "config": self.config.to_dict(), **described, **origin})
+        )
 
     def state(self) -> State:
         """Everything that a checkpoint stores."""

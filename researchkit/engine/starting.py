@@ -81,7 +81,7 @@ def freeze(wrapper: nn.Module, patterns: Sequence[str]) -> list[str]:
             layer.register_forward_pre_hook(_keep_statistics)
     return report
 
-# %% ../../nbs/engine/12b_starting.ipynb #d78f593d
+# %% ../../nbs/engine/12b_starting.ipynb #2275a83c
 class Beginning(NamedTuple):
     """A wrapper before training."""
 
@@ -109,6 +109,9 @@ def assemble(recipe: Recipe[Any], restored: bool = False) -> Beginning:
             place = str(reduce(getitem, companion.keys, description))
             if place == str(config.init_from.absolute() / name):
                 notes.append(f"the run reads its {name} from {place}; keep that folder until you have exported")
-        lineage = [*start.lineage, {"how": "fine-tuned", "source": config.init_from.name}]
+        lineage = [
+            *start.lineage,
+            {"how": "fine-tuned", "source": config.init_from.name, "weights": start.fingerprint()},
+        ]
     lineage += [{"how": "pretrained", "source": name, "licence": terms} for name, terms in recipe.borrowed.items()]
     return Beginning(wrapper, notes + freeze(wrapper, config.freeze), lineage)

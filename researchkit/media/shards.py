@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ShardWriter', 'write_shard', 'ShardIndex', 'packed_folder']
 
-# %% ../../nbs/media/05_shards.ipynb #174aa5cb
+# %% ../../nbs/media/05_shards.ipynb #21e0f915
 import hashlib
 import io
 import os
@@ -24,23 +24,32 @@ from numpy.typing import NDArray
 
 from ..core.caches import cache_root
 from ..core.errors import Unreadable, UserError
-from ..core.files import atomic_file, atomic_folder
+from ..core.files import atomic_file
 from ..core.locks import exclusive_lock
 from ..core.progress import reporting
 from .file_lists import FileList
 from .fingerprints import Extent
+from .outputs import MARK, Output, replacing_files
 from .paths import is_litter
 
-# %% ../../nbs/media/05_shards.ipynb #65ba9790
-def _add(tar: tarfile.TarFile, key: str, members: Mapping[str, bytes]) -> None:
+# %% ../../nbs/media/05_shards.ipynb #4eced4af
+def _add(tar: tarfile.TarFile, key: str, members: Mapping[str, bytes], owner: str = "") -> None:
     if "." in os.path.basename(key) or not os.path.basename(key):
         raise ValueError(f"the last part of a key must be a name without a dot, unlike {key!r}")
     for extension, data in sorted(members.items()):
         header = tarfile.TarInfo(f"{key}.{extension}")
         header.size = len(data)
+        header.uname = owner
         tar.addfile(header, io.BytesIO(data))
 
-# %% ../../nbs/media/05_shards.ipynb #75616972
+# %% ../../nbs/media/05_shards.ipynb #09a83087
+def _is_written_here(path: Path) -> bool:
+    with suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as tar:
+        first = tar.next()
+        return first is not None and first.uname == MARK
+    return False
+
+# %% ../../nbs/media/05_shards.ipynb #3b585ea6
 class ShardWriter:
     """Writes `folder/shard-000000.tar` and its successors. Use it in a `with` block."""
 
@@ -54,7 +63,9 @@ class ShardWriter:
             (path for path in inside if not (path.match("shard-*.tar") or is_litter(path.name))), None
         ):
             raise UserError(f"{other} is in the way of the shards; choose a new or empty folder")
-        self._partial = self._whole.enter_context(atomic_folder(self.folder))
+        output = Output(self.folder, folder=True)
+        ours = [output.claim(path, _is_written_here).name for path in self.folder.glob("shard-*.tar")]
+        self._partial = self._whole.enter_context(replacing_files(self.folder, ours, ""))
         self._whole.callback(self._shard.close)
         return self
 
@@ -64,7 +75,7 @@ class ShardWriter:
         if place == 0:
             self._shard.close()
             self._tar = self._shard.enter_context(tarfile.open(self._partial / f"shard-{number:06d}.tar", "w"))
-        _add(self._tar, key, members)
+        _add(self._tar, key, members, owner=MARK)
         self.written += 1
 
     def __exit__(

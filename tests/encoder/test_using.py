@@ -100,6 +100,19 @@ np.save(out, model(**inputs).pooler_output.detach())
 """
 
 
+@pytest.mark.parametrize("fit", ["squash", "crop"])
+def test_a_video_models_processor_prepares_its_frames(small, example, tmp_path, fit):
+    from transformers import AutoImageProcessor
+
+    flags = ("--data", example.data, "--kind", "video", "--video-size", 28, "--video-fit", fit, "--steps", 0)
+    succeed(cli("encoder", "train", *small, *flags, "--out", tmp_path / "run"))
+    succeed(cli("encoder", "export", tmp_path / "run", "--out", tmp_path / "exported"))
+    frame = np.zeros((28, 84, 3), np.uint8)
+    frame[:, :21] = 255
+    pixels = AutoImageProcessor.from_pretrained(tmp_path / "exported")(frame, return_tensors="pt").pixel_values
+    assert pixels.shape == (1, 3, 28, 28) and (pixels[0, 0, 0, 0] > 0) == (fit == "squash")
+
+
 def test_an_export_loads_in_transformers_and_timm(small, example, tmp_path):
     flags = (
         "--data",

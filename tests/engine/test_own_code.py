@@ -77,7 +77,12 @@ def parts_of(kind, value, seed):
     return {name: names[name] for name in ("loss", "model", "cbs", "recipe") if name in names}
 
 
-@pytest.mark.parametrize("kind", CELLS)
+QUICK = ("a global", "a helper", "a closure", "a recipe")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in CELLS]
+)
 def test_cells_are_pooled_only_if_they_compute_the_same(kind, tmp_path):
     train(tmp_path / "a", 0, **parts_of(kind, 1, 0))
     train(tmp_path / "b", 1, **pickle.loads(pickled(parts_of(kind, 1, 1))))  # as `rk.launch` sends them
@@ -130,12 +135,22 @@ def test_modules_count_with_what_they_import(write, tmp_path):
     assert frame[["reader_version", "runs"]].values.tolist() == [[1, "0"], [1, "2, 3"], [2, "1"]]
 
 
+@pytest.mark.slow
 def test_forks_of_other_code_are_not_repeats(tmp_path):
     for seed, value in enumerate([1, 1, 2]):
         train(tmp_path / str(seed), seed, **parts_of("a number", value, seed))
         fork = {"fork_from": tmp_path / str(seed), **parts_of("a number", 1, seed)}
         train(tmp_path / "forks" / str(seed), seed, steps=3, **fork)
     assert rows(tmp_path / "forks") == ["0, 1", "2"]
+
+
+@pytest.mark.slow
+def test_starting_weights_are_known_by_their_values(tmp_path):
+    for seed, (source, place) in enumerate([(0, "here"), (0, "there"), (1, "here")]):
+        train(tmp_path / f"source{source}", source)
+        export_model(SineFit, tmp_path / f"source{source}", tmp_path / place)
+        train(tmp_path / "runs" / str(seed), seed, init_from=tmp_path / place)
+    assert rows(tmp_path / "runs") == ["0, 1", "2"]
 
 
 def test_runs_of_one_seed_count_as_one(tmp_path):
@@ -171,6 +186,7 @@ def test_an_older_runs_copy_is_not_shipped_incomplete_or_altered(write, tmp_path
         export_model(SineFit, run, tmp_path / "exported")
 
 
+@pytest.mark.slow
 def test_a_run_whose_copy_lacks_a_module_opens_with_the_users_own(write, tmp_path):
     write(my_network=NETWORK.format("import my_helper"), my_helper=f"HUB = 'hf_{'a' * 34}'")
     learn = train(tmp_path / "run", model="my_network:Net")

@@ -43,6 +43,7 @@ def test_the_table_of_rows_goes_with_its_array_and_a_users_table_stays(tmp_path)
     assert not table.exists()
 
 
+@pytest.mark.slow
 def test_overlays_go_with_their_json_file(tmp_path):
     run, data = untrained("grasp", tmp_path)
     for photos, expected in [("0", ["g.png"]), ("01", ["g/0000.png", "g/0001.png"]), ("2", ["g.png"])]:
@@ -51,6 +52,7 @@ def test_overlays_go_with_their_json_file(tmp_path):
         assert contents(tmp_path / "out").keys() == {"g.json", *expected}
 
 
+@pytest.mark.slow
 def test_frames_go_with_their_cameras_unless_they_are_the_input(tmp_path):
     run, data = untrained("views", tmp_path)
     write_video(tmp_path / "walk.mp4", np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8), 20)

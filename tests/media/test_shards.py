@@ -15,7 +15,7 @@ from researchkit.core.errors import Unreadable, UserError
 from researchkit.engine.plans import BlockShuffled
 from researchkit.media.images import read_image
 from researchkit.media.paths import expand_paths
-from researchkit.media.shards import ShardIndex, ShardWriter
+from researchkit.media.shards import ShardIndex, ShardWriter, write_shard
 
 SAMPLES = {f"é.d/{'long' * 30 * (n % 2)}{n}": {"seg.png": bytes([n]) * 300 * n, "txt": b"%d" % n} for n in range(7)}
 
@@ -52,6 +52,18 @@ def test_writing_is_deterministic_and_atomic(tmp_path):
     assert [path.read_bytes() for path in sorted((tmp_path / "a").iterdir())] == first
     assert [path.read_bytes() for path in write(tmp_path / "b")] == first
     with pytest.raises(UserError, match="in the way"):
+        write(tmp_path)
+
+
+def test_writing_again_leaves_hidden_files_and_refuses_other_shards(tmp_path):
+    (tmp_path / ".notes").write_text("mine")
+    for count in (3, 1):
+        with ShardWriter(tmp_path, 1) as writer:
+            for number in range(count):
+                writer.write(str(number), {"txt": b"x"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".notes", "shard-000000.tar"]
+    write_shard(tmp_path / "shard-000007.tar", SAMPLES.items())
+    with pytest.raises(UserError, match="would be lost"):
         write(tmp_path)
 
 
