@@ -130,7 +130,7 @@ def made_untidy(recipe, data):
             data / "grasps.csv", lambda number, row: {"text": f"{row['text']} 左边"} if number % 2 else {}
         )
     else:
-        min(data.rglob("*.png")).with_name("phone.heic").write_bytes(b"never read")
+        max(data.rglob("*.png")).with_name("phone.heic").write_bytes(b"never read")
     return data
 
 

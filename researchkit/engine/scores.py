@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'Score', 'logged_scores', 'record_evaluation', 'evaluations', 'in_words', 'scores_of', 'run_of']
 
-# %% ../../nbs/engine/20_scores.ipynb #af654584
+# %% ../../nbs/engine/20_scores.ipynb #81024fdc
 import hashlib
 import json
 import math
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..core.config import Settings
 from ..core.files import read_record, write_record
+from ..core.secrets import without_secrets
 
 # %% ../../nbs/engine/20_scores.ipynb #a3485e88
 class Score(NamedTuple):
@@ -57,7 +58,7 @@ def logged_scores(records: list[dict[str, Any]]) -> dict[int, list[Score]]:
                 scores.append(Score(name, value, "; ".join(filter(None, words))))
     return found
 
-# %% ../../nbs/engine/20_scores.ipynb #0274e391
+# %% ../../nbs/engine/20_scores.ipynb #d03cbba5
 FORMAT_VERSION = 1
 _INCIDENTAL = ("per_sample", "cache_dir", "batch_size")
 
@@ -67,7 +68,7 @@ def record_evaluation(run: Path, facts: Mapping[str, Any], options: Settings, ch
     defaults = type(options)().to_dict()
     changed = {
         name: value
-        for name, value in options.to_dict().items()
+        for name, value in without_secrets(options.to_dict()).items()
         if value != defaults[name] and name not in _INCIDENTAL and not name.startswith("save_")
     }
     asked = {"step": facts["step"], "weights": facts["weights"], "options": changed, "protocol": _protocol(facts)}

@@ -316,12 +316,12 @@ def read_ocid_vlg(found: Found, options: Reading) -> Source:
                     items.append((Entry(f"{split}/{number}", *known), label))
     return _listed("ocid-vlg", items)
 
-# %% ../../nbs/grasp/10_sources.ipynb #d8f329a2
+# %% ../../nbs/grasp/10_sources.ipynb #eae469e2
 _NUMBERS = ("x", "y", "width", "height", "angle")
 
 
 def _row(record: Record, image: str) -> list[float]:
-    others = {name: record.path(name) for name in ("mask", "depth") if record[name]}
+    others = {name: str(record.path(name)) for name in ("mask", "depth") if record[name]}
     for column, path in {"image": image, **others}.items():
         if not os.path.isfile(path):
             raise record.error(f"the {column} {record[column]!r} is missing")

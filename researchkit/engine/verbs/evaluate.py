@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_of', 'split_for_eval', 'Selection', 'eval_rows', 'map_samples', 'Scores', 'run_eval', 'evaluate_model']
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #62db67b7
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #1ac58337
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from ...core.config import Settings
 from ...core.errors import Unreadable, UserError
 from ...core.progress import tracked
 from ..logs import log
-from ..models import open_model
+from ..models import model_files, open_model
 from ..plans import limited
 from ..recipe import RecipeClass
 from ..runs.trained import TrainingRecord, record_at, training_note
@@ -187,7 +187,7 @@ def run_eval(
         "skipped": [{"path": path, "reason": reason} for path, reason in dict.fromkeys(found.skipped)],
     }
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #14ef1e12
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #7b71698f
 def _check_outputs(options: Settings, model: Path) -> None:
     outputs = _outputs(options)
     values = [value for name, value in vars(options).items() if name not in (*outputs, "cache_dir")]
@@ -196,10 +196,8 @@ def _check_outputs(options: Settings, model: Path) -> None:
     data = [path for name in ("data", "val_data", "twins") for path in getattr(options, name, ())]
     for path in filter(None, [*outputs.values(), getattr(options, "cache_dir", None)]):
         refuse_inside_data(path, data)
-    own = [*model.glob("*.json"), *model.glob("*.safetensors"), *model.glob("model/*"), model / "config.yaml"]
-    own += [*model.glob("checkpoints/*/*"), model / "metrics.jsonl"]
     for name, path in outputs.items():
-        Output(path, [*inputs, *own], folder=name == "clips")
+        Output(path, [*inputs, *model_files(model)], folder=name == "clips")
     if len(set(outputs.values())) < len(outputs):
         raise UserError(f"{' and '.join(outputs)} must name different files")
 
