@@ -457,9 +457,9 @@ def test_the_printed_command_and_the_printed_file_are_the_same_run(recipe, tmp_p
     assert command[:7] == ["torchrun", "--nproc-per-node", "2", "-m", "researchkit", recipe, "train"]
     by_flags = resolve_config(kind.config_class, kind.presets, *verbs._settings(kind, "train", "", command[7:]))
     by_flags.check()
-    assert by_flags == resolve_config(kind.config_class, kind.presets, file, {}) and by_flags.out.is_relative_to(
-        folder
-    )
+    by_file = resolve_config(kind.config_class, kind.presets, file, {})
+    unused = {name: getattr(by_file, name) for name in by_file.unused()}
+    assert by_flags.updated(unused) == by_file and by_flags.out.is_relative_to(folder)
 
 
 @pytest.mark.parametrize("recipe", ROWS)

@@ -33,21 +33,21 @@ class Translating:
     reference: tyro.conf.FlagCreatePairsOff[bool] = False  # keep the original's flaws, where a setting can
     ignore: tuple[str, ...] = ()  # options that your copy of the script has added
 
-# %% ../../nbs/cli/01b_translate.ipynb #b1903fe8
+# %% ../../nbs/cli/01b_translate.ipynb #311de4f3
 def train_command(recipe: RecipeClass, found: Translation) -> list[str]:
     """The words of the command that trains."""
     settings = found.settings
     preset = resolve_config(recipe.config_class, recipe.presets, None, {"preset": settings["preset"]}).to_dict()
+    needed = {
+        name: value
+        for name, value in settings.items()
+        if name == "preset" or found.checkpoint or value != preset[name]
+    }
     if any(isinstance(item, dict) for value in settings.values() if isinstance(value, list) for item in value):
         flags = ["--config", f"{recipe.name}.yaml"]
     else:
-        flags = as_flags(
-            {
-                name: value
-                for name, value in settings.items()
-                if name == "preset" or found.checkpoint or value != preset[name]
-            }
-        )
+        unused = resolve_config(recipe.config_class, recipe.presets, None, settings).unused()
+        flags = as_flags({name: value for name, value in needed.items() if name not in unused})
     launcher = ["torchrun", "--nproc-per-node", str(found.processes), "-m"] if found.processes > 1 else []
     return [*launcher, "researchkit", recipe.name, "train", *flags]
 

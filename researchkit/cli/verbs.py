@@ -100,13 +100,14 @@ def _settings(
     file, settings, _, *others = parse_flags(f"researchkit {recipe.name} {verb}", summary, groups, arguments)
     return file.get("config"), settings | {name: value for other in others for name, value in other.items()}
 
-# %% ../../nbs/cli/01_verbs.ipynb #4bde135b
+# %% ../../nbs/cli/01_verbs.ipynb #6d863292
 def train(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Train a model. The same command again resumes the run."""
     started = time.monotonic()  # building caches counts towards the time limit
     arguments, suggested = agent_settings(arguments, recipe.config_class.hints())
     file, settings = _settings(recipe, "train", str(train.__doc__), arguments)
-    opened = open_recipe(recipe, file, as_trial(recipe, file, settings | suggested), Parts())
+    settings = as_trial(recipe, file, settings | suggested)
+    opened = open_recipe(recipe, file, settings, Parts(), swept=bool(suggested))
     _required(vars(opened.config), "out", "--out RUN, the folder for the run,")
 
     from researchkit.engine.learner import RunLearner  # fastai takes seconds to import, and most verbs do without

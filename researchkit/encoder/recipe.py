@@ -289,6 +289,13 @@ class Encoder(_Data):
             else Treatment(1.0, self.config.weight_decay)
         )
 
+    def unused_settings(self) -> dict[str, str]:
+        needs = super().unused_settings()
+        if all(one.classes for one in self.found) and self.config.teacher != "pixels":  # which asks for no teacher
+            names = "teacher", "teacher_size", "nearest_centres"
+            needs |= dict.fromkeys(names, "--labels clusters, since the data has labels of its own")
+        return needs
+
     def build_optimizer(self, wrapper: Wrapper) -> torch.optim.Optimizer:
         if not self.by_rows:
             return super().build_optimizer(wrapper)

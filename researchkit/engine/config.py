@@ -15,7 +15,7 @@ from ..core.config import Amount, Count, Free, Positive, Samples, Settings, Shar
 from ..core.errors import UserError
 from .naming import PartName, PartNames
 
-# %% ../../nbs/engine/00_config.ipynb #e42a7f95
+# %% ../../nbs/engine/00_config.ipynb #543245c9
 @dataclass(frozen=True, kw_only=True)
 class _What(Settings):
     """The data, the parts, the length and the batches."""
@@ -25,6 +25,7 @@ class _What(Settings):
         ("lr", "base_lr"),
         ("warmup_steps", "warmup_ratio"),
     )
+    zero_is_a_request: ClassVar[tuple[str, ...]] = ()  # settings that 0 does not turn off
 
     preset: Free[str] = "tiny"  # the named settings to start from; with init_from, by default that model's
     data: Free[tuple[Path, ...]] = ()  # folders or globs
@@ -106,7 +107,18 @@ class _How(_What):
     cycle_lr: Amount | None = None  # that cycle's peak; by default the run's
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
 
-# %% ../../nbs/engine/00_config.ipynb #2a3529a5
+# %% ../../nbs/engine/00_config.ipynb #5356d450
+_SCHEDULES_OF = {
+    "decay_power": ("polynomial",),
+    "decay_every": ("step", "restarts"),
+    "decay_at": ("multistep",),
+    "decay_factor": ("step", "multistep"),
+    "restart_growth": ("restarts",),
+    "peak_at": ("onecycle",),
+    "onecycle_shape": ("onecycle",),
+}
+
+# %% ../../nbs/engine/00_config.ipynb #3ac28104
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_How):
     """Settings shared by all recipes."""
@@ -157,6 +169,21 @@ class TrainConfig(_How):
         if self.samples is not None:
             return -(-self.samples // self.batch_size)
         return self.steps
+
+    def unused(self) -> dict[str, str]:
+        """The settings that the others leave without effect, each with what it needs."""
+        needs = {
+            name: f"--schedule {' or '.join(schedules)}"
+            for name, schedules in _SCHEDULES_OF.items()
+            if self.schedule not in schedules
+        }
+        if self.schedule in ("constant", "step", "multistep") and self.cycle_start is None and not self.cycles:
+            needs["min_lr"] = "a --schedule that decays to it, such as cosine"
+        if not (self.warmup_steps or self.warmup_ratio):
+            needs["warmup_lr"] = "--warmup-steps or --warmup-ratio"
+        if not self.clip_norm:
+            needs["clip_per_module"] = "--clip-norm"
+        return needs
 
     def check(self) -> None:
         """Refuse settings that are fine alone but not together."""

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['settle_config', 'open_recipe']
 
-# %% ../../nbs/engine/12a_opening.ipynb #031fb4f2
+# %% ../../nbs/engine/12a_opening.ipynb #b4cee2a7
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ from .checkpoints import resumed_record
 from .config import TrainConfig
 from .forks import fork_config, parent_of
 from .models import StoredModel, open_model
-from .naming import look_in
-from .recipe import Parts, Recipe, RecipeClass, find_recipe
+from .naming import look_in, parse_name
+from .recipe import Parts, Recipe, RecipeClass, find_recipe, origin_of
 from .scores import run_of
-from .swapping import blaming, nameable, with_named
+from .swapping import blaming, metrics_of, nameable, with_named
 from .world import join_world
 from ..media.outputs import refuse_inside_data
 
@@ -43,6 +43,21 @@ def _settings_of_run(kind: RecipeClass, record: Mapping[str, Any], trust_code: b
         name: value for name, value in kind.presets.get(stored["preset"], {}).items() if name in left_out
     }
     return from_preset | {name: value for name, value in stored.items() if name not in left_out}
+
+# %% ../../nbs/engine/12a_opening.ipynb #66cf478f
+def _refuse_dropped_parts(
+    stored: Mapping[str, Any], config: TrainConfig, parts: Parts, named: Collection[str]
+) -> None:
+    for kind, objects in {"cbs": parts.cbs, "metrics": metrics_of(parts).values()}.items():
+        if kind in named or kind not in nameable(type(config)):
+            continue
+        given = {origin_of(part).__qualname__ for part in objects}
+        for name in stored.get(kind, ()):
+            if name not in getattr(config, kind) and parse_name(name)[1] not in given:
+                raise UserError(
+                    f"this run has the {kind} {name}; add --trust-code to import what the run names, "
+                    f"name it again with --{kind}, or give --{kind} '' to go on without it"
+                )
 
 # %% ../../nbs/engine/12a_opening.ipynb #353e0f03
 def _starting_model(kind: RecipeClass, path: Path) -> StoredModel:
@@ -71,7 +86,7 @@ def _preset_of(kind: RecipeClass, model: StoredModel, path: Path) -> str:
             return str(name)
     return _nearest_preset(kind, kind.settings_of(model.description))
 
-# %% ../../nbs/engine/12a_opening.ipynb #81efd32c
+# %% ../../nbs/engine/12a_opening.ipynb #3c90b5f0
 def settle_config(
     kind: RecipeClass, file: str | os.PathLike[str] | None, settings: Mapping[str, Any], parts: Parts
 ) -> tuple[TrainConfig, Parts]:
@@ -99,6 +114,7 @@ def settle_config(
         if record["recipe"] != kind.name:
             raise UserError(f"{asked.out} holds a {record['recipe']} run; choose another --out")
         config = over_stored(_settings_of_run(kind, record, asked.trust_code))
+        _refuse_dropped_parts(record["config"], config, parts, {*flags, *written})
         if parent:
             config = replace(config, fork_from=Path(parent["path"]))
     elif parent:
@@ -138,9 +154,21 @@ def _with_named_parts(
         look_in([*beside, Path.cwd(), *(run / "code" for run in runs)])
     return with_named(parts, config)
 
-# %% ../../nbs/engine/12a_opening.ipynb #fc86271b
+# %% ../../nbs/engine/12a_opening.ipynb #4b41d988
+def _refuse_unused_flags(recipe: Recipe[Any]) -> None:
+    config = recipe.config
+    for name, needs in recipe.unused_settings().items():
+        turned_off = not getattr(config, name) and name not in config.zero_is_a_request
+        if name in recipe.flags and not turned_off:
+            raise UserError(f"--{name.replace('_', '-')} would have no effect, as it needs {needs}; leave it out")
+
+# %% ../../nbs/engine/12a_opening.ipynb #7a561d9a
 def open_recipe(
-    recipe: str | RecipeClass, file: str | os.PathLike[str] | None, settings: dict[str, Any], parts: Parts
+    recipe: str | RecipeClass,
+    file: str | os.PathLike[str] | None,
+    settings: dict[str, Any],
+    parts: Parts,
+    swept: bool = False,  # the run is a point of a sweep, whose other points may use what this one does not
 ) -> Recipe[Any]:
     """A recipe with its config resolved and checked, its processes met and its data opened."""
     kind = find_recipe(recipe)
@@ -149,4 +177,6 @@ def open_recipe(
     with blaming(kind, parts, "dataset"):
         opened = kind(config, world, parts)
     opened.flags = frozenset(settings)
+    if not swept and not resumed_record(config.out):
+        _refuse_unused_flags(opened)
     return opened

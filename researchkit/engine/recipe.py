@@ -204,7 +204,7 @@ class _Verbs:
     def _lacks(cls, what: str) -> UserError:
         return UserError(f"the {cls.name} recipe has no {what}")
 
-# %% ../../nbs/engine/10_recipe.ipynb #88d175e7
+# %% ../../nbs/engine/10_recipe.ipynb #5d926b20
 class Recipe(_Verbs, ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -247,6 +247,18 @@ class Recipe(_Verbs, ABC, Generic[_C]):
             if self.parts.opt
             else build_optimizer(groups, self.config)
         )
+
+    def unused_settings(self) -> dict[str, str]:
+        """The settings that do nothing in this run, each with what it needs. Naming one as a flag is refused."""
+        unused = self.config.unused()
+        if not type(self).build_optimizer.__module__.startswith("researchkit."):  # it may read any of them
+            return unused
+        if self.parts.opt:
+            names = "optimizer", "betas", "eps", "momentum", "nesterov"
+            return unused | dict.fromkeys(names, "one of our optimisers, and --opt takes its own arguments")
+        if self.config.optimizer == "sgd":
+            return unused | dict.fromkeys(["betas", "eps"], "--optimizer adamw, adam or muon")
+        return unused | dict.fromkeys(["momentum", "nesterov"], "--optimizer sgd")
 
     def sample_splits(self) -> Splits | None:
         """The run's sample index, divided. Without it, the model cannot remember what it trained on."""

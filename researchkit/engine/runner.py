@@ -134,7 +134,7 @@ class _Stored(StepLoop):
         self.config = settle_schedule(self.recipe.config, self.total_steps, stored, step)
         earlier = found.record if found else self.parent
         extended = earlier is not None and self.end > self._planned_end(earlier["config"])
-        if extended or (not found and decays_to_nothing(self.config)):
+        if extended or decays_to_nothing(self.config):
             self.config = with_new_cycle(self.config, self.total_steps, earlier["step"] if earlier else 0)
         if found:
             refuse_other_run(found, self.config, self.about())

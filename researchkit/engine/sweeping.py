@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_finished', 'run_point', 'point_command', 'run_sweep', 'write_slurm_script']
 
-# %% ../../nbs/engine/26_sweeping.ipynb #87c03e3a
+# %% ../../nbs/engine/26_sweeping.ipynb #a61c49c4
 import hashlib
 import json
 import os
@@ -22,6 +22,8 @@ from ..core.errors import UserError
 from ..core.files import atomic_file, write_json
 from ..core.locks import exclusive_lock
 from .loader import STOP_SIGNALS
+from .opening import open_recipe
+from .recipe import Parts
 from .sweeps import Point
 from .verbs.evaluate import evaluate_model
 from ..media.outputs import Output, first_bytes
@@ -46,13 +48,13 @@ def _end_with_the_sweep() -> None:
     if os.environ.pop(_PIPED, None):
         threading.Thread(target=watch, daemon=True, name="sweep-watch").start()
 
-# %% ../../nbs/engine/26_sweeping.ipynb #669192c6
+# %% ../../nbs/engine/26_sweeping.ipynb #a84ec9f7
 def run_point(point: Point, dry: bool = False) -> bool:
     """Train and score a point in this process, or if `dry` only open it. Says whether it reached its end."""
     _end_with_the_sweep()
-    from researchkit.engine.learner import learner
+    from researchkit.engine.learner import RunLearner
 
-    learn = learner(point.recipe, **point.settings)
+    learn = RunLearner(open_recipe(point.recipe, None, point.settings, Parts(), swept=True))
     if dry or learn.run().step < learn.end:
         return False
     world, config = learn.world, learn.config

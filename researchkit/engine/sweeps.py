@@ -116,7 +116,7 @@ def _point(
         options = options.updated({"data": config.data})
     return Point(recipe, out, settings, config, options)
 
-# %% ../../nbs/engine/25_sweeps.ipynb #10766721
+# %% ../../nbs/engine/25_sweeps.ipynb #04ea7a5f
 def plan_sweep(file: Path, folder: Path, only: str | None = None) -> list[Point]:
     """The checked points of a sweep whose runs lie directly under `folder`, or `only` one. Nothing is written."""
     sweep = _read(file)
@@ -132,4 +132,9 @@ def plan_sweep(file: Path, folder: Path, only: str | None = None) -> list[Point]
     if only is not None and only not in named:
         raise unknown_name("point", only, named, str(file))
     chosen = named if only is None else [only]
-    return [_point(recipe, sweep, named[name], file, folder.absolute() / name) for name in chosen]
+    points = [_point(recipe, sweep, named[name], file, folder.absolute() / name) for name in chosen]
+    unused = [point.config.unused() for point in points]
+    for name in grid if only is None else ():
+        if len(grid[name]) > 1 and all(name in needs for needs in unused):
+            raise UserError(f"{file} varies {name}, which would have no effect, as it needs {unused[0][name]}")
+    return points

@@ -56,7 +56,7 @@ class Reading(Settings):
                 raise unknown_name("role of a member", role, ROLES)
         return {role: extension.lower().lstrip(".") for role, _, extension in pairs}
 
-# %% ../../nbs/grasp/00_config.ipynb #07c8e3b5
+# %% ../../nbs/grasp/00_config.ipynb #beb9392d
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Settings):
     """What a model is."""
@@ -64,7 +64,8 @@ class Architecture(Settings):
     image_size: Side = 416  # the longer side of the network's input, a multiple of 32
     square: bool = True  # pad to a square; otherwise only to the photos' shape
     use_depth: bool = False  # also look at depth
-    max_tokens: Positive = 17  # longer sentences are cut
+    max_tokens: Positive | None = 17  # the longest sentence; None is all that the text encoder takes, up to 512
+    cut_sentences: bool = True  # read the beginning of a longer one, as CROG does; otherwise skip or refuse it
 
     image_encoder: str = "clip"  # clip, or a timm model such as resnet18.a1_in1k
     text_encoder: Pretrained = "clip"  # clip, or a transformers model by hub name or folder
@@ -98,7 +99,7 @@ class Architecture(Settings):
     reference: bool = False  # CROG's own targets, loss and decoding, flaws included
     width_factor: Positive = 100  # reference: the largest opening, in the photo's pixels
 
-# %% ../../nbs/grasp/00_config.ipynb #24a52b35
+# %% ../../nbs/grasp/00_config.ipynb #33b66a0e
 def check_architecture(model: Architecture) -> None:
     """Refuse sizes that cannot be built."""
     multiples = [
@@ -108,7 +109,7 @@ def check_architecture(model: Architecture) -> None:
     ]
     if model.text_encoder == "clip":
         multiples.append(("text_width", model.text_width, model.text_heads))
-        if model.max_tokens > model.text_positions or model.vocabulary < 4:
+        if (model.max_tokens or 0) > model.text_positions or model.vocabulary < 4:
             raise UserError(f"max_tokens can be {model.text_positions} at most, and vocabulary must be 4 or more")
     if model.image_encoder == "clip":
         multiples += [
@@ -118,7 +119,7 @@ def check_architecture(model: Architecture) -> None:
     for name, value, unit in multiples:
         if value % unit:
             raise UserError(f"{name} must be a multiple of {unit}, and {value} is not")
-    if model.max_tokens < 3 or not model.text_encoder:
+    if (model.max_tokens or 3) < 3 or not model.text_encoder:
         raise UserError("a sentence needs a text_encoder, and max_tokens of 3 or more")
     if model.mask_guided and model.outputs not in ("auto", "both"):
         raise UserError("mask_guided needs both a mask and grasps; give --outputs both, and data with masks")
@@ -129,7 +130,7 @@ def values_of(settings: Settings, part: type[Settings]) -> dict[str, Any]:
     values = settings.to_dict()
     return {field.name: values[field.name] for field in fields(part)}
 
-# %% ../../nbs/grasp/00_config.ipynb #077844bd
+# %% ../../nbs/grasp/00_config.ipynb #ea5d49b4
 @dataclass(frozen=True, kw_only=True)
 class GraspConfig(Architecture, Reading, TrainConfig):
     """Train a model that finds a grasp from a photo and a sentence."""
@@ -140,6 +141,7 @@ class GraspConfig(Architecture, Reading, TrainConfig):
         "jitter": "colour_jitter",
         "val_percent": "val_share",
     }
+    zero_is_a_request = ("paste_real",)
     small_network: ClassVar[dict[str, Any]] = {
         **{"image_encoder": "clip", "image_width": 4, "image_layers": (1, 1, 1, 1), "image_heads": 1},
         **{"text_encoder": "clip", "vocabulary": 500, "text_width": 16, "text_heads": 1, "text_layers": 1},
@@ -162,6 +164,33 @@ class GraspConfig(Architecture, Reading, TrainConfig):
     rephrase: bool = True  # let pasted objects borrow sentence patterns that many categories share
     keep_best: Free[tuple[str, ...]] = ("val/j1:max", "val/mask_iou:max")  # scores whose best checkpoints stay
 
+    def _unused_sizes(self) -> dict[str, str]:
+        needs: dict[str, str] = {}
+        if self.image_encoder != "clip":
+            names = ["image_width", "image_layers", "image_heads", "image_grid"]
+            needs |= dict.fromkeys(names, "--image-encoder clip")
+        if self.text_encoder != "clip":
+            names = ["vocabulary", "text_positions", "text_width", "text_heads", "text_layers"]
+            needs |= dict.fromkeys(names, "--text-encoder clip")
+        if not self.decoder_layers:
+            needs |= dict.fromkeys(["heads", "mlp_width", "dropout"], "--decoder-layers above 0")
+        # `small_network` is given whole, also where one of its parts is replaced.
+        return {name: what for name, what in needs.items() if getattr(self, name) != self.small_network.get(name)}
+
+    def unused(self) -> dict[str, str]:
+        needs = super().unused() | self._unused_sizes()
+        if "decay_at" in needs:
+            needs["decay_epochs"] = needs["decay_at"]
+        if "decay_every" in needs:
+            needs["decay_every_epochs"] = needs["decay_every"]
+        if not self.paste:
+            needs |= dict.fromkeys(["paste_real", "dense", "rephrase"], "--paste")
+        if not self.reference:
+            needs["width_factor"] = "--reference"
+        if self.freeze_image and self.freeze_text and self.image_encoder != "clip":
+            needs["backbone_lr_scale"] = "--no-freeze-image or --no-freeze-text"
+        return needs
+
     def check(self) -> None:
         TrainConfig.check(replace(self, decay_at=(1,)) if self.decay_epochs else self)
         check_architecture(self)
@@ -171,13 +200,14 @@ class GraspConfig(Architecture, Reading, TrainConfig):
         if self.reference and (self.flip or self.rotation or self.zoom or self.colour_jitter or self.paste):
             raise UserError("reference has no augmentation; use --preset crog-reference, or --no-reference")
 
-# %% ../../nbs/grasp/00_config.ipynb #11338f68
+# %% ../../nbs/grasp/00_config.ipynb #bb0573c1
 _CROG: dict[str, Any] = {"epochs": 50, "batch_size": 24, "optimizer": "adam", "lr": 1e-4, "weight_decay": 0.0}
 _CROG |= {"schedule": "multistep", "decay_epochs": (35,), "log_every": 100, "eval_every": 2500, "save_every": 2500}
 
 _TINY: dict[str, Any] = {
     **{"image_encoder": "resnet18.a1_in1k", "text_encoder": "sentence-transformers/all-MiniLM-L6-v2"},
-    **{"freeze_image": True, "freeze_text": True, "encoder_norm": "frozen", "head_norm": "group", "max_tokens": 32},
+    **{"freeze_image": True, "freeze_text": True, "encoder_norm": "frozen", "head_norm": "group"},
+    **{"max_tokens": None, "cut_sentences": False},
     **{
         "image_size": 224,
         "square": False,

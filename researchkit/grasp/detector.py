@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Photo', 'Answer', 'coding_of', 'Detecting', 'Detector', 'OwnDetector']
 
-# %% ../../nbs/grasp/18_detector.ipynb #6b3c1d42
+# %% ../../nbs/grasp/18_detector.ipynb #99e99ce9
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,9 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from .clip import CLIP_VOCABULARY
 from .coding import Coding, Frame, all_five
+from .encoders import TokenLimit
 from .labels import NO_LANGUAGE, read_depth, read_photo
 from .maps import Maps
 from .model import GraspNetwork
@@ -80,11 +82,12 @@ def coding_of(description: Mapping[str, Any]) -> Coding:
     }
     return Coding(jaw=description["jaw"], **settings)
 
-# %% ../../nbs/grasp/18_detector.ipynb #6854d4e3
+# %% ../../nbs/grasp/18_detector.ipynb #22414bb5
 class Detecting(nn.Module):
     """What every grasp model can do, given a `forward` like `GraspNetwork`'s and a `description`."""
 
     description: dict[str, Any]
+    limit: TokenLimit | None = None  # unknown for a user's network
 
     @property
     def coding(self) -> Coding:
@@ -95,8 +98,16 @@ class Detecting(nn.Module):
         return str(self.description["architecture"]["outputs"])
 
     def is_cut(self, sentence: str) -> bool:
-        """Whether the model reads only the beginning of `sentence`."""
-        return False
+        """Whether `sentence` is longer than the model reads."""
+        return self.limit is not None and not self.limit.fits(sentence)
+
+    def refusal(self, sentence: str) -> str | None:
+        """Why the model does not take `sentence`, if it does not."""
+        settings = self.description["architecture"]
+        like_crog = settings["text_encoder"] == "clip" and settings["vocabulary"] == CLIP_VOCABULARY
+        if self.limit is None or settings.get("cut_sentences", like_crog) or self.limit.fits(sentence):
+            return None
+        return self.limit.reason(sentence)
 
     @torch.no_grad()
     def ask(self, scene: Scene, sentences: Sequence[str]) -> tuple[Maps, Frame]:
@@ -138,7 +149,7 @@ class Detecting(nn.Module):
         mask = self.coding.mask(raw, frame) if self.outputs != "grasps" else None
         return Answer(photo, found[:, :5], found[:, 5].clip(0, 1), mask, poses)
 
-# %% ../../nbs/grasp/18_detector.ipynb #d8428378
+# %% ../../nbs/grasp/18_detector.ipynb #23979fc7
 def _sentence(model: Detecting, text: str | None) -> str:
     if not model.description["language"]:
         if text and text != NO_LANGUAGE:
@@ -146,8 +157,11 @@ def _sentence(model: Detecting, text: str | None) -> str:
         return NO_LANGUAGE
     if not isinstance(text, str) or not any(character.isalnum() for character in text):
         raise UserError('the sentence is empty; say what to grasp, as in --text "the red screwdriver"')
-    if model.is_cut(sentence := " ".join(text.split())):
-        most = model.description["architecture"]["max_tokens"]
+    sentence = " ".join(text.split())
+    if reason := model.refusal(sentence):
+        raise UserError(reason)
+    if model.limit and model.is_cut(sentence):
+        most = model.limit.most
         warnings.warn(f"the sentence is longer than {most} tokens, and only its beginning was read", stacklevel=3)
     return sentence
 
@@ -161,16 +175,13 @@ def _camera(model: Detecting, intrinsics: Sequence[float] | None, has_depth: boo
         raise UserError("a pose needs --depth, and --intrinsics FX FY CX CY with focal lengths above 0")
     return Intrinsics(*intrinsics)
 
-# %% ../../nbs/grasp/18_detector.ipynb #0c6ae6ca
+# %% ../../nbs/grasp/18_detector.ipynb #0345c69f
 class Detector(GraspNetwork, Detecting):
     """A `GraspNetwork` that can `predict`."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description["architecture"])
-        self.description = dict(description)
-
-    def is_cut(self, sentence: str) -> bool:
-        return bool(self.backbone.count(sentence) > self.backbone.max_tokens)
+        self.description, self.limit = dict(description), self.backbone.limit
 
 # %% ../../nbs/grasp/18_detector.ipynb #b3f74f7c
 class OwnDetector(Detecting):

@@ -82,15 +82,16 @@ def _asked(
             scores |= {f"{name}_swapped": misled[name] for name in ("j1", "j5", "mask_iou") if name in misled}
         yield target.sentence, other or "", scores
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #0c42f9f7
+# %% ../../nbs/grasp/19_evaluation.ipynb #35f5eb95
 def _pasted_results(model: Detecting, paster: Paster, number: int, options: EvalOptions) -> list[Result]:
     rng, rows = keyed_rng(options.seed, "pasted", number), list(paster.kind_of)
     scene = paster.scene(rows[number % len(rows)], int(rng.integers(1, 4)), 0.0, Augmentation(rotation=180), rng)
-    wrong = [target.sentence for target in (*scene.targets[1:], scene.targets[0])]
+    scene = replace(scene, targets=tuple(target for target in scene.targets if not model.refusal(target.sentence)))
+    wrong = [target.sentence for target in (*scene.targets[1:], *scene.targets[:1])]
     asked = _asked(model, scene, wrong, PROTOCOLS[options.protocol]) if len(wrong) > 1 else iter(())
     return [Result("pasted", number, f"pasted {number}", *answer) for answer in asked]
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #6cabedbd
+# %% ../../nbs/grasp/19_evaluation.ipynb #f613d38e
 def _results(
     model: Detecting, catalogue: Catalogue, rows: Indices, options: EvalOptions, world: World
 ) -> tuple[list[Result], Skipped]:
@@ -102,7 +103,11 @@ def _results(
             return _pasted_results(model, paster, job - len(rows), options)
         row = int(rows[job])
         entry, label = catalogue.entry(row), catalogue.label(row)
+        if reason := model.refusal(label.sentence):
+            raise Unreadable(entry.id, reason)
         wrong = swaps.sentence(row, label) if model.description["language"] else None
+        if wrong and model.refusal(wrong):
+            wrong = None
         asked = _asked(model, open_scene(label, depth), [wrong], PROTOCOLS[options.protocol])
         return [Result(entry.split, row, entry.id, *one) for one in asked]
 
@@ -125,7 +130,12 @@ def _summary(results: Sequence[Result]) -> dict[str, Any]:
     both = groups["seen"] and groups["unseen"]
     return summary | ({"harmonic": harmonic(_means(groups["seen"]), _means(groups["unseen"]))} if both else {})
 
-# %% ../../nbs/grasp/19_evaluation.ipynb #3a5c6d7c
+# %% ../../nbs/grasp/19_evaluation.ipynb #e9c09926
+def _protocol_of(name: str, model: Detecting, results: Sequence[Result]) -> str:
+    cut = sum(model.is_cut(result.sentence) for result in results if result.group != "pasted")
+    return f"{name}; {cut:,} of the sentences cut at {model.limit.most} tokens" if cut and model.limit else name
+
+# %% ../../nbs/grasp/19_evaluation.ipynb #bda72dd6
 def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, Any]:
     """The scores of a split. All processes call this together."""
     given = {name: value for name in Reading.hints() if (value := getattr(options, name)) not in (None, ())}
@@ -144,6 +154,7 @@ def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, 
         table = (
             [r.name, r.group, r.sentence, r.swapped, *(r.scores.get(name, "") for name in names)] for r in results
         )
-        return Scores(summary, options.protocol, summary["samples"], catalogue.skipped + skipped, header, table)
+        protocol = _protocol_of(options.protocol, model, results)
+        return Scores(summary, protocol, summary["samples"], catalogue.skipped + skipped, header, table)
 
     return run_eval(score, chosen, options, world)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'batch_picture', 'answers_picture', 'Grasp']
 
-# %% ../../nbs/grasp/20_recipe.ipynb #caa1d016
+# %% ../../nbs/grasp/20_recipe.ipynb #dae50af0
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -39,11 +39,12 @@ from researchkit.grasp.config import (
 from .data import Data, catalogue_of, identity_of, open_catalogue, training_data
 from .demo import run_demo
 from .detector import Detecting, Detector, OwnDetector, coding_of
-from .encoders import TimmImage
+from .encoders import TimmImage, TokenLimit, token_limit
 from .evaluation import evaluate
 from .labels import open_scene
 from .maps import decode_maps
 from .original import CROG
+from .pasting import Paster, cuttable
 from .prediction import write_prediction
 from .scenes import draw_grasps
 from .survey import Survey, inspect_data, survey, write_shards
@@ -123,7 +124,7 @@ def answers_picture(model: Detecting, data: Data, depth: bool) -> dict[str, Pict
         captions.append(label.sentence)
     return {"grasps": captioned(pictures, captions, 4)} if pictures else {}
 
-# %% ../../nbs/grasp/20_recipe.ipynb #d28780d0
+# %% ../../nbs/grasp/20_recipe.ipynb #288eee14
 class _Verbs(Recipe[GraspConfig]):
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = CROG
@@ -158,7 +159,11 @@ class _Verbs(Recipe[GraspConfig]):
 
     @classmethod
     def example(cls, folder: Path) -> Example:
-        settings = GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "freeze_text": False, "max_tokens": 6}
+        settings = GraspConfig.small_network | {
+            "image_layers": [1, 1, 1, 1],
+            "freeze_text": False,
+            "max_tokens": 12,
+        }
         settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_share": 0.22, "lr": 5e-5}
         settings |= {"schedule": "constant", "image_encoder": "test_resnet", "pretrained": False}
         data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
@@ -172,7 +177,7 @@ class _Verbs(Recipe[GraspConfig]):
     def explorer_views(cls, config: GraspConfig, model: Any) -> dict[str, View]:
         return grasp_views(config, model)
 
-# %% ../../nbs/grasp/20_recipe.ipynb #79107b6f
+# %% ../../nbs/grasp/20_recipe.ipynb #72511867
 class Grasp(_Verbs):
     """From a photo and a sentence to a grasp."""
 
@@ -190,6 +195,27 @@ class Grasp(_Verbs):
         """What a few training samples say about the rest."""
         return survey(self.data.catalogue, self.data.splits["train"], self.config)
 
+    @cached_property
+    def limit(self) -> TokenLimit | None:
+        """What a sentence must keep to, unless longer ones are cut or the network is the user's."""
+        if self.config.cut_sentences or self.parts.model is not None:
+            return None
+        return token_limit(values_of(self.config, Architecture))
+
+    def unused_settings(self) -> dict[str, str]:
+        needs, config = super().unused_settings(), self.config
+        catalogue, rows = self.data.catalogue, self.data.splits["train"]
+        pasting = ["paste", "paste_real", "dense", "rephrase"]
+        if not config.paste or self.flags.isdisjoint(pasting):
+            return needs
+        if not cuttable(catalogue, rows):
+            return needs | dict.fromkeys(pasting, "photos of one object with its mask, in two or more categories")
+        if config.paste_real < 1 and (config.use_depth or not catalogue.backgrounds):
+            needs["paste_real"] = "a folder of photos called backgrounds, and a model without depth"
+        if "rephrase" in self.flags and not Paster(catalogue, rows, None, False, rephrase=True).patterns:
+            needs["rephrase"] = "sentences of one pattern in three or more categories"
+        return needs
+
     def sample_splits(self) -> Splits:
         return self.data.sample_splits
 
@@ -203,7 +229,8 @@ class Grasp(_Verbs):
 
     def feed(self, split: str) -> GraspFeed:
         coding, rows = coding_of(self.describe_model()), self.data.splits[split]
-        return GraspFeed(self.data.catalogue, rows, self.config, coding, self.survey.canvas, split == "train")
+        canvas, training = self.survey.canvas, split == "train"
+        return GraspFeed(self.data.catalogue, rows, self.config, coding, canvas, training, self.limit)
 
     def identity(self) -> dict[str, dict[str, Any]]:
         found = {split: identity_of(self.data.catalogue, self.data.splits[split]) for split in ("train", "val")}

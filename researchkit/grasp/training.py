@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['with_focus', 'GraspFeed', 'GraspLoss']
 
-# %% ../../nbs/grasp/17_training.ipynb #061a0f6c
+# %% ../../nbs/grasp/17_training.ipynb #6994752d
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ..core.errors import Unreadable
 from ..engine.feeds import Feed, Row, Sample
 from ..engine.loader import MicroBatch
 from ..engine.measuring import shaped, with_metrics
@@ -24,6 +26,7 @@ from .augment import Augmentation, augmented
 from .coding import NAMES, Coding, all_five, as_inputs, as_targets, grasp_losses, reference_losses
 from .config import GraspConfig
 from .data import Catalogue
+from .encoders import TokenLimit
 from .labels import NO_LANGUAGE, open_scene
 from .maps import Maps
 from .metrics import score_question
@@ -52,13 +55,21 @@ def _sampler(catalogue: Catalogue, rows: Indices, config: GraspConfig, training:
     kept = np.diff(np.searchsorted(rows, np.cumsum([0, *sizes])))
     return BlockShuffled(tuple(kept.tolist()), config.batch_size, config.seed)
 
-# %% ../../nbs/grasp/17_training.ipynb #26e9b4f5
+# %% ../../nbs/grasp/17_training.ipynb #0903982d
 class GraspFeed(Feed):
     """Some rows of a catalogue as photos, sentences and target maps."""
 
     def __init__(
-        self, catalogue: Catalogue, rows: Indices, config: GraspConfig, coding: Coding, canvas: Size, training: bool
+        self,
+        catalogue: Catalogue,
+        rows: Indices,
+        config: GraspConfig,
+        coding: Coding,
+        canvas: Size,
+        training: bool,
+        limit: TokenLimit | None = None,
     ) -> None:
+        self.limit = limit
         self.catalogue, self.rows, self.config, self.coding, self.canvas = catalogue, rows, config, coding, canvas
         self.sampler, self.training = _sampler(catalogue, rows, config, training), training
         self.moves = Augmentation(
@@ -85,12 +96,21 @@ class GraspFeed(Feed):
         )
         return sample if self.training else sample | {"truth": (scene.targets[0], frame)}
 
+    def _within_limit(self, scene: Scene, index: int) -> Scene:
+        if self.limit is None:
+            return scene
+        own, *others = scene.targets
+        if not self.limit.fits(own.sentence):
+            raise Unreadable(self.catalogue.entry(index).id, self.limit.reason(own.sentence))
+        return replace(scene, targets=(own, *(other for other in others if self.limit.fits(other.sentence))))
+
     def load(self, row: Row) -> Sample:
         index, config, rng = int(self.rows[row.index]), self.config, row.rng("scene")
         if self.paster and index in self.paster.kind_of:
             scene = self.paster.scene(index, config.paste, config.paste_real, self.moves, rng)
+            scene = self._within_limit(scene, index)
         else:
-            scene = open_scene(self.catalogue.label(index), config.use_depth)
+            scene = self._within_limit(open_scene(self.catalogue.label(index), config.use_depth), index)
             if not self.training or self.moves == Augmentation():
                 return self._unchanged(scene)
             scene = augmented(scene, self.canvas, self.moves, rng)

@@ -173,10 +173,12 @@ class _Settings(Sampling, TrainConfig):
             (self.batch_size - 1) // self.group_size,
         )
 
-# %% ../../nbs/groupdiff/00_config.ipynb #f3bbe055
+# %% ../../nbs/groupdiff/00_config.ipynb #783f84bc
 @dataclass(frozen=True, kw_only=True)
 class GroupDiffConfig(_Settings):
     """Train a diffusion transformer that denoises related images together."""
+
+    zero_is_a_request = ("label_dropout",)
 
     def default_sampling(self) -> dict[str, Any]:
         """Every sampling setting, with those not given made to suit the model."""
@@ -195,6 +197,26 @@ class GroupDiffConfig(_Settings):
                 "uncond_group_size": self.group_size,
             }
         return self.applied_to(suited)
+
+    def unused(self) -> dict[str, str]:
+        needs = super().unused()
+        if self.arch != "dit":
+            needs["noise_schedule"] = "--arch dit"
+        if self.arch != "mar":
+            needs |= dict.fromkeys(["head_width", "head_depth", "class_copies", "dropout"], "--arch mar")
+        by_features = "features", "neighbours", "neighbour_threshold", "faiss_index", "faiss_kind"
+        if self.arch == "mar":
+            names = *by_features, "groups_by", "group_ratio", "time_offset"
+            needs |= dict.fromkeys(names, "groups, which MAR does not have")
+        if self.group_size == 1:  # the baseline of a command with groups, which keeps its other flags
+            return needs
+        if self.grouping != "features":
+            needs |= dict.fromkeys(by_features, "--groups-by features")
+        if self.variant == "f":
+            needs["group_ratio"] = "--variant l"
+        else:
+            needs["label_dropout"] = "--variant f or --group-size 1"
+        return needs
 
     def check(self) -> None:
         super().check()

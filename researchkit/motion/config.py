@@ -56,7 +56,7 @@ class DataSettings(Settings):
     min_length: Positive = 40  # shorter clips and captioned spans are left out
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/00_config.ipynb #6643c089
+# %% ../../nbs/motion/00_config.ipynb #55faf18c
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
@@ -105,6 +105,16 @@ class MotionConfig(DataSettings, TrainConfig):
     score_clips: Free[Count | None] = (
         None  # to generate and score at each validation; by default all, or none without it
     )
+
+    def unused(self) -> dict[str, str]:
+        needs = super().unused()
+        if not self.noise_type.startswith("exponential"):
+            needs["noise_rate"] = "an exponential --noise-type"
+        if self.noise_type != "diffusion":
+            needs["beta_range"] = "--noise-type diffusion"
+        if self.kinematic_loss == "none" and not self.loss_matrix:
+            needs["kinematic_weight"] = "--kinematic-loss or --loss-matrix"
+        return needs
 
     def check(self) -> None:
         super().check()

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['INHERITED', 'IMPLIED', 'describe', 'Conditioned', 'SeededStream', 'check_path', 'Stream', 'timeline', 'MotionModel']
 
-# %% ../../nbs/motion/21_generator.ipynb #ce21b328
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/motion/21_generator.ipynb #c090848c
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ def describe(config: MotionConfig, channels: int, text_width: int, rest: Array) 
     found = {name: values[name] for name in names}
     return found | {"channels": channels, "text_width": text_width, "rest": rest.tolist()}
 
-# %% ../../nbs/motion/21_generator.ipynb #6b353f1e
+# %% ../../nbs/motion/21_generator.ipynb #55c640f6
 class Conditioned(nn.Module):
     """A network, and the statistics and the encoder that prepare its inputs."""
 
@@ -57,6 +57,7 @@ class Conditioned(nn.Module):
     std: Tensor
     text_mean: Tensor
     text_std: Tensor
+    cuts_text = False  # read the beginning of a sentence that is too long, as runs of `reader_version` 1 do
 
     def __init__(self, description: Mapping[str, Any], network: Any = None) -> None:
         super().__init__()
@@ -79,10 +80,23 @@ class Conditioned(nn.Module):
             )
         self.text_encoder = encoder.to(self.mean.device)
 
-    def encode(self, texts: Sequence[str]) -> list[Tensor]:
-        """The tokens [L, width] of each sentence."""
+    def check_lengths(self, texts: Iterable[str]) -> None:
+        """Refuse a sentence that the text encoder cannot read to its end."""
         if self.text_encoder is None:
             self.use_encoder(self.description["text_encoder"])
+        most = self.text_encoder.max_tokens
+        for text in () if self.cuts_text else texts:
+            if len(text.encode(errors="replace")) < most // 2:  # too short to be worth counting
+                continue
+            if (count := self.text_encoder.count(" ".join(text.split()))) > most:
+                raise UserError(
+                    f"the text {text[:60]!r}… has {count} tokens, and the text encoder reads {most}; "
+                    "shorten it, or divide it into several that follow one another"
+                )
+
+    def encode(self, texts: Sequence[str]) -> list[Tensor]:
+        """The tokens [L, width] of each sentence."""
+        self.check_lengths(texts)
         found = self.text_encoder.each([" ".join(text.split()) for text in texts])
         return [(one.to(self.mean, non_blocking=True) - self.text_mean) / self.text_std for one in found]
 

@@ -42,15 +42,19 @@ def bucketed(text: Text) -> Text:
     missing = max(32, 1 << (text.owner.shape[1] - 1).bit_length()) - text.owner.shape[1]
     return Text(F.pad(text.tokens, (0, 0, 0, missing)), F.pad(text.owner, (0, missing), value=-1))
 
-# %% ../../nbs/motion/13_prompts.ipynb #fe53840d
+# %% ../../nbs/motion/13_prompts.ipynb #eb8865c3
 class WordEncoder(nn.Module):
     """A random vector for each word, and one for the sentence's end."""
 
-    width = 64
+    width, max_tokens = 64, 512
+
+    def count(self, text: str) -> int:
+        """How many tokens the whole of `text` has."""
+        return len(re.findall(r"\w+", text.casefold())) + 1
 
     def each(self, texts: Sequence[str]) -> list[Tensor]:
         """The tokens [L, width] of each sentence."""
-        sentences = ([*re.findall(r"\w+", text.casefold())[:511], "."] for text in texts)
+        sentences = ([*re.findall(r"\w+", text.casefold())[: self.max_tokens - 1], "."] for text in texts)
         return [
             torch.from_numpy(
                 np.stack(

@@ -170,7 +170,7 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/35_recipe.ipynb #fd56894d
+# %% ../../nbs/motion/35_recipe.ipynb #24523763
 class MotionRecipe(_MotionData):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -201,6 +201,9 @@ class MotionRecipe(_MotionData):
     def build_wrapper(self, model: Any) -> Wrapper:
         config = self.config
         self.evaluator = Evaluator(config.evaluator).to(self.world.device) if config.evaluator else None
+        model.cuts_text = config.reader_version == 1
+        entries = (entry for split in self.data.splits.values() for entry in split.entries)
+        model.check_lengths(caption.text for entry in entries for caption in entry.clip.captions)
         _set_statistics(model, self.statistics, self.data.splits["train"], config.standardise_text)
         return _Swappable(model, config, _kinematics(config, self.statistics), self.parts.loss)
 

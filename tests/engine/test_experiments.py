@@ -171,7 +171,7 @@ def test_a_named_model_starts_from_the_seed_and_resumes(project, tmp_path):
     torch.manual_seed(123)
     with pytest.raises(ConnectionError):
         learner(tmp_path / "broken", config=project / "run.yaml", cbs="own_parts:Fail(at=6)").run()
-    learner(tmp_path / "broken", config=project / "run.yaml").run()
+    learner(tmp_path / "broken", config=project / "run.yaml", cbs="").run()
     assert_identical(tmp_path / "broken", tmp_path / "whole")
 
 

@@ -46,9 +46,31 @@ def test_a_named_preset_is_the_runs_own_until_another_is_named(tmp_path, monkeyp
 def test_the_parts_that_a_run_names_are_imported_only_on_trust(tmp_path):
     start(tmp_path, opt="torch.optim:RMSprop", cbs="own_parts:Plans").run()
     with pytest.raises(rk.UserError, match="the opt was torch.optim:RMSprop"):
-        resume(tmp_path)
-    assert resume(tmp_path, opt="torch.optim:RMSprop").config.cbs == ()
+        resume(tmp_path, cbs="own_parts:Plans")
     assert isinstance(resume(tmp_path, trust_code=True).plans, own_parts.Plans)
+
+
+def test_named_callbacks_are_dropped_only_on_purpose(tmp_path):
+    start(tmp_path, cbs="own_parts:Plans").run()
+    for others in (None, Callback()):
+        with pytest.raises(rk.UserError, match="own_parts:Plans; add --trust-code .* --cbs ''"):
+            resume(tmp_path, cbs=others)
+    assert isinstance(resume(tmp_path, cbs=own_parts.Plans()).plans, own_parts.Plans)
+    assert resume(tmp_path, config=tmp_path / "config.yaml").config.cbs == ("own_parts:Plans",)
+    (flags,) = parse_flags("train", "", [TrainConfig()], ["--cbs", ""])
+    assert resume(tmp_path, **flags).config.cbs == resume(tmp_path, cbs="").config.cbs == ()
+
+
+def test_steps_that_were_stored_without_a_cycle_learn(tmp_path, monkeypatch):
+    start(tmp_path, schedule="cosine").run()
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("researchkit.engine.runner.with_new_cycle", lambda config, *_: config)
+        resume(tmp_path, steps=12, cbs=own_parts.Stop(8)).run()
+    resume(tmp_path, cbs=own_parts.Stop(10)).run()
+    resume(tmp_path).run()
+    assert list(column(tmp_path, "lr").values())[6:] == pytest.approx(
+        [0, 0, 0.02, 0.01707, 0.01, 0.00293], abs=1e-5
+    )
 
 
 def test_a_switch_that_is_off_by_default_can_be_turned_off():

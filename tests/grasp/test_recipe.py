@@ -73,9 +73,9 @@ def test_a_photo_is_turned_upright(run, example, tmp_path):
 
 def test_odd_sentences_and_flags(run, example, tmp_path):
     photo, out = example.data / "0001.png", tmp_path / "g.json"
-    assert "only its beginning" in succeed(predict(run, photo, out, text="the very " * 5000 + "red one")).out
     succeed(predict(run, photo, out, text="红色的 $x^$ \udcff"))
     for outcome, expected in [
+        (predict(run, photo, out, text="the very " * 5000 + "red one"), "--max-tokens"),
         (predict(run, photo, out, text=" "), "sentence is empty"),
         (predict(run, photo, tmp_path / "g.png"), "give a .json file or a folder"),
         (predict(run, example.data / "grasps.csv", out), "not an image"),
