@@ -10,7 +10,6 @@ import argparse
 import io
 import logging
 import multiprocessing
-import os
 import resource
 import statistics
 import tempfile
@@ -44,12 +43,12 @@ def picture(seed: int) -> bytes:
 
 
 def class_folders(folder: Path, samples: int, classes: int = 100) -> Settings:
-    """The files of a class are hard links to one picture, which saves time and disk."""
+    """A class has one picture. A number after its end keeps the files from being copies, though all have one size."""
     for label in range(classes):
         (home := folder / f"class_{label:05d}").mkdir(parents=True)
-        (first := home / "first.jpg").write_bytes(picture(label))
-        for number in range(1, samples // classes):
-            os.link(first, f"{home}/picture_{number:08d}.jpg")
+        data = picture(label)
+        for number in range(samples // classes):
+            (home / f"picture_{number:08d}.jpg").write_bytes(data + b"%08d" % number)
     return {}
 
 
@@ -57,7 +56,9 @@ def shards(folder: Path, count: int, samples: int = 4000) -> Settings:
     pictures = [picture(label) for label in range(10)]
     with ShardWriter(folder, samples // count) as writer:
         for number in range(samples):
-            writer.write(f"{number:08d}", {"jpg": pictures[number % 10], "cls": b"%d" % (number % 10)})
+            writer.write(
+                f"{number:08d}", {"jpg": pictures[number % 10] + b"%08d" % number, "cls": b"%d" % (number % 10)}
+            )
     return {}
 
 

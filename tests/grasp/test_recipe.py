@@ -149,7 +149,7 @@ def test_eval_knows_what_the_run_held_out(make, run, example, tmp_path):
 
 def test_the_originals_leaky_split_is_scored_and_called_so(make, tmp_path):
     data = write_tabletops(tmp_path / "data", scenes=20, objects=2, size=(96, 64))
-    make(tmp_path / "run", data=data, steps=1, split_by="reference").run()
+    make(tmp_path / "run", data=data, steps=1, eval_every=1, split_by="reference").run()
     scores = cli("grasp", "eval", tmp_path / "run", "--data", data, "--pasted", 0, "--json").json()
     assert scores["trained_on"] and not scores["left_out"] and "the model was trained on" in scores["protocol"]
     assert "the model was trained on" in cli("compare", tmp_path / "run", "--json").json()["protocols"]["val/loss"]
