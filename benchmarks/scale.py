@@ -43,7 +43,7 @@ def picture(seed: int) -> bytes:
 
 
 def class_folders(folder: Path, samples: int, classes: int = 100) -> Settings:
-    """A class has one picture. A number after its end keeps the files from being copies, though all have one size."""
+    """A class has one picture, and so one size. A number after its end keeps the files from being copies."""
     for label in range(classes):
         (home := folder / f"class_{label:05d}").mkdir(parents=True)
         data = picture(label)

@@ -30,7 +30,7 @@ from ...media.index import HoldOut, Mask, SampleIndex, Splits, held_out, split
 def _none() -> Indices:
     return np.zeros(0, np.int64)
 
-# %% ../../../nbs/engine/runs/00_trained.ipynb #7ba0341a
+# %% ../../../nbs/engine/runs/00_trained.ipynb #d8362065
 @dataclass(frozen=True, eq=False)
 class TrainingRecord:
     """The fingerprints of a model's data. The default is that of a model which has no record."""
@@ -68,16 +68,20 @@ class TrainingRecord:
         if splits is None:
             return replace(self, complete=False)
         contents = splits.index.contents
-        train, val = (splits.index.items_of(splits.rows[name]) for name in ("train", "val"))
-        items = np.union1d(train, val)
+        train, val, seen = map(splits.index.items_of, (splits.rows["train"], splits.rows["val"], splits.seen))
+        items = np.unique(np.concatenate([train, val, seen]))
         prints = contents.fingerprints(items)
         values, counts = np.unique(prints[first_copies(contents, items) == items], return_counts=True)
         ambiguous = values[(counts > 1) & (values != 0)]
         unsure = np.isin(prints, ambiguous)
         prints[unsure] = contents.fingerprints(items[unsure], whole=True)
+        own = np.setdiff1d(prints[np.isin(items, train)], 0)
+        # What the run trains on again is stored once, unless the split depends on its having been seen before.
+        repeated = np.setdiff1d(own, prints[np.isin(items, seen)])
         return replace(
             self,
-            own=np.setdiff1d(prints[np.isin(items, train)], 0),
+            own=own,
+            inherited=np.setdiff1d(self.inherited, repeated),
             validation=np.setdiff1d(prints[np.isin(items, val)], 0),
             ambiguous=np.union1d(self.ambiguous, ambiguous),
             complete=self.complete and not contents.derived,
