@@ -381,7 +381,7 @@ def test_moved_data_resumes_and_changed_data_does_not(case, tmp_path):
     assert max(losses(run)) == STEPS + 1
     refused = cli(*case.train(run, "--steps", STEPS + 2, "--limit", 17, "--lr", 0.123, data=data))
     assert refused.status == 2 and "now has 17" in refused.err and "is now 0.123" in refused.err
-    for file in sorted(path for path in data.rglob("*") if path.is_file())[1::7]:
+    for file in sorted(path for path in data.rglob("[!.]*") if path.is_file())[1::7]:
         file.unlink()
     refused = cli(*case.train(run, "--steps", STEPS + 2, data=data))
     assert refused.status == 2 and re.search("cannot resume .*the (train|val) data", refused.err), refused.err

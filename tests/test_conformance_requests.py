@@ -116,6 +116,14 @@ def test_assignments_take_effect_or_are_refused(case, tmp_path):
     for name, advice in {"loss_func": "loss=", "model": "model=", "opt_func": "opt=", "dls": "data="}.items():
         with pytest.raises(rk.UserError, match=advice):
             setattr(learn, name, torch.nn.Identity())
+    with pytest.raises(rk.UserError, match="betas="):
+        learn.moms = (0.9, 0.8, 0.9)
+    with pytest.raises(rk.UserError, match="batch_size="):
+        learn.dls.train.bs = 2
+    learn.dls.bs = 2
+    with pytest.raises(rk.UserError, match="batch_size="):
+        learn.run()
+    del learn.dls.bs
     learn.lr = 0.05
     learn.run()
     assert (

@@ -186,6 +186,16 @@ def test_a_training_score_is_called_so_wherever_it_goes(case, tmp_path):
     assert "includes training data" in evaluate(case, run, case.data, "--split", "all")[0]["protocol"]
 
 
+def test_scores_of_other_files_in_the_same_place_are_not_averaged(case, tmp_path):
+    for seed in (0, 1):
+        train(case, tmp_path / "runs" / str(seed), case.data, seed=seed)
+        shutil.rmtree(tmp_path / "scored", ignore_errors=True)
+        data = case.sources.lay_out(tmp_path / "scored", case.sources.numbers - {min(case.trained) + seed})
+        evaluate(case, tmp_path / "runs" / str(seed), data, "--split", "all")
+    (row,) = cli("compare", tmp_path / "runs", "--json").json()["rows"]
+    assert row["metrics"] and all(score["std"] is None for score in row["metrics"].values())
+
+
 def test_an_export_forgets_the_data_and_says_that_overlap_was_not_checked(case, tmp_path):
     record = (case.reference / "model" / "trained.safetensors").read_bytes()
     assert b"source" not in record and len(record) < 600 + 8 * len(list(case.data.rglob("*")))

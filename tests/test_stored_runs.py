@@ -72,6 +72,24 @@ def test_a_stored_run_loads_and_its_original_command_resumes_it(expected):
     assert_goes_on(expected["command"], expected)
 
 
+def test_a_fork_of_a_stored_run_validates_on_nothing_that_it_trained_on(expected):
+    def bytes_of(learn, name):
+        splits = learn.recipe.sample_splits()
+        return {
+            json.dumps(sorted(map(repr, contents(splits.index.where(row)).values()))) for row in splits.rows[name]
+        }
+
+    for file in Path("data").rglob("*.heic"):
+        file.unlink()
+    data = expected["command"][expected["command"].index("--data") + 1]
+    parent = rk.learner(expected["recipe"], data=data, out="run")
+    fork = rk.learner(expected["recipe"], data=data, fork_from="run", out="fork", steps=STORED + 1).run()
+    assert bytes_of(parent, "train") & bytes_of(parent, "val") and fork.config.reader_version == 2
+    assert not bytes_of(parent, "train") & bytes_of(fork, "val")
+    assert rk.learner(expected["recipe"], out="fork").identity == fork.identity
+    assert "was not checked" in " ".join(cli("compare", "run", "--json").json()["notes"])
+
+
 def test_a_stored_run_resumes_from_its_config(expected):
     assert_goes_on([expected["recipe"], "train", "--config", "run/config.yaml"], expected)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'read_result', 'find_runs', 'summary_of', 'Group', 'Table', 'tabulate']
 
-# %% ../../nbs/engine/21_comparison.ipynb #6a397063
+# %% ../../nbs/engine/21_comparison.ipynb #4df48e5e
 import glob
 import json
 import os
@@ -22,7 +22,7 @@ from .callbacks.files import read_metrics
 from .checkpoints import resumed_record
 from .config import TrainConfig
 from .provenance import code_record
-from .runs.trained import RECORD_FILE
+from .runs.trained import RECORD_FILE, UNCHECKED_VALIDATION, validation_is_checked
 from .scores import Score, evaluations, logged_scores, scores_of
 
 # %% ../../nbs/engine/21_comparison.ipynb #e2707ba6
@@ -35,7 +35,7 @@ _INCIDENTAL = {"seed"} | {
     if get_args(Free)[1] in getattr(hint, "__metadata__", ()) and name not in _TELLING
 }
 
-# %% ../../nbs/engine/21_comparison.ipynb #df869416
+# %% ../../nbs/engine/21_comparison.ipynb #d9277268
 @dataclass(frozen=True)
 class Result:
     """What a run folder says of its run."""
@@ -50,15 +50,17 @@ class Result:
     step: int
     history: dict[int, list[Score]]  # what training logged
     scores: list[Score]  # the last of each, and those of `eval`
+    scored_on: dict[Score, str | None]  # for those of `eval`, a digest of the samples
 
-# %% ../../nbs/engine/21_comparison.ipynb #6d0a0a57
-def _evaluated(run: Path, step: int, weights: str) -> list[Score]:
-    found: dict[tuple[str, str], Score] = {}
+# %% ../../nbs/engine/21_comparison.ipynb #8bd8adc3
+def _evaluated(run: Path, step: int, weights: str) -> dict[Score, str | None]:
+    """Each score, with the digest of the samples that it was measured on."""
+    found: dict[tuple[str, str], tuple[Score, str | None]] = {}
     for record in evaluations(run):
         which = [f"checkpoint {record['best'] or record['step']}"] * bool(record["best"] or record["step"] != step)
         which += [f"{record['weights']} weights"] * (record["weights"] != weights)
-        found |= {(score.name, score.protocol): score for score in scores_of(record, *which)}
-    return list(found.values())
+        found |= {(score.name, score.protocol): (score, record.get("data")) for score in scores_of(record, *which)}
+    return dict(found.values())
 
 # %% ../../nbs/engine/21_comparison.ipynb #06d201e9
 def _data_of(checkpoint: Mapping[str, Any]) -> Any:
@@ -68,7 +70,7 @@ def _data_of(checkpoint: Mapping[str, Any]) -> Any:
         return checkpoint["data"] | {"fingerprints": record["sha256"]}
     return checkpoint.get("data")
 
-# %% ../../nbs/engine/21_comparison.ipynb #36cefc5a
+# %% ../../nbs/engine/21_comparison.ipynb #ce38cd29
 def read_result(run: Path, name: str) -> Result:
     """The settings and scores in a run folder. Neither its recipe nor its data is needed."""
     config, checkpoint = read_yaml(run / "config.yaml"), resumed_record(run) or {}
@@ -84,7 +86,7 @@ def read_result(run: Path, name: str) -> Result:
     if settings["schedule_steps"] in (step, settings["steps"]):
         settings["schedule_steps"] = None  # it only repeats the run's length
     last = {score.name: score for at in sorted(history) for score in history[at]}
-    scores = [*last.values(), *_evaluated(run, step, "ema" if settings["ema_decay"] else "raw")]
+    evaluated = _evaluated(run, step, "ema" if settings["ema_decay"] else "raw")
     telling = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
     seeds = [settings["seed"]]
     if parent := checkpoint.get("parent"):  # forks of a run's repeats are repeats too
@@ -102,7 +104,8 @@ def read_result(run: Path, name: str) -> Result:
         seeds=tuple(seeds),
         step=step,
         history=history,
-        scores=scores,
+        scores=[*last.values(), *evaluated],
+        scored_on=evaluated,
     )
 
 # %% ../../nbs/engine/21_comparison.ipynb #545a5469
@@ -207,6 +210,24 @@ class Table:
         protocols = {heading: protocol for heading, (_, protocol) in self.columns.items() if protocol}
         return {"rows": rows, "protocols": protocols, "notes": self.notes}
 
+# %% ../../nbs/engine/21_comparison.ipynb #03c22623
+def _with_samples_told_apart(results: list[Result]) -> list[Result]:
+    """Scores of one protocol that were measured on different files get a `data version` in it."""
+    versions: dict[tuple[str, str], list[str | None]] = {}
+    for result in results:
+        for score, digest in result.scored_on.items():
+            known = versions.setdefault((score.name, score.protocol), [])
+            if digest not in known:
+                known.append(digest)
+
+    def told_apart(score: Score, result: Result) -> Score:
+        known = versions.get((score.name, score.protocol), [])
+        if len(known) < 2:
+            return score
+        return score._replace(protocol=f"{score.protocol}; data version {known.index(result.scored_on[score]) + 1}")
+
+    return [replace(result, scores=[told_apart(score, result) for score in result.scores]) for result in results]
+
 # %% ../../nbs/engine/21_comparison.ipynb #693eac0a
 def _columns(results: list[Result], metrics: Sequence[str]) -> dict[str, tuple[str, str]]:
     kinds = list(dict.fromkeys((score.name, score.protocol) for result in results for score in result.scores))
@@ -219,7 +240,7 @@ def _columns(results: list[Result], metrics: Sequence[str]) -> dict[str, tuple[s
     ordered = [kind for name in metrics or names for kind in sorted(kinds) if kind[0] == name]
     return {f"{k[0]} [{protocols.index(k[1]) + 1}]" if k in several else k[0]: k for k in ordered}
 
-# %% ../../nbs/engine/21_comparison.ipynb #2f1b7a33
+# %% ../../nbs/engine/21_comparison.ipynb #c81b40cc
 def tabulate(paths: Iterable[str | os.PathLike[str]], metrics: Sequence[str] = ()) -> Table:
     """The table of some runs, with all their scores or only `metrics`."""
     runs = find_runs(paths)
@@ -227,7 +248,11 @@ def tabulate(paths: Iterable[str | os.PathLike[str]], metrics: Sequence[str] = (
     started = [run for run in runs if (run / "config.yaml").exists()]
     results = _with_paths_settled([read_result(run, os.path.relpath(run, root)) for run in started])
     notes = [f"{os.path.relpath(run, root)} has not begun" for run in runs if run not in started]
+    results = _with_samples_told_apart(results)
     columns, rows = _columns(results, metrics), []
+    unchecked = [result.name for result in results if not validation_is_checked(result.path)]
+    if unchecked and any(heading.startswith("val/") for heading in columns):
+        notes.append(f"{UNCHECKED_VALIDATION}: {', '.join(unchecked)}")
     for settings, members in _grouped(results):
         row = Group(settings, members, {})
         for same in row.seeds:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MicroBatch', 'STOP_SIGNALS', 'Batch', 'Steps', 'Parcel', 'StepLoader']
 
-# %% ../../nbs/engine/04_loader.ipynb #ebe8fd95
+# %% ../../nbs/engine/04_loader.ipynb #f836127b
 import os
 import signal
 import threading
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ..core.errors import Unreadable
+from ..core.errors import Unreadable, UserError
 from .config import TrainConfig
 from .feeds import Feed, Row, Sample
 from .plans import Plan, Unit, deal, units_of
@@ -160,7 +160,7 @@ def _items_of(loader: DataLoader[Any]) -> Iterator[Any]:
             time.sleep(5)
         raise
 
-# %% ../../nbs/engine/04_loader.ipynb #e33f8668
+# %% ../../nbs/engine/04_loader.ipynb #9cdcf6f0
 class StepLoader:
     """A feed's loader, in the shape that fastai expects."""
 
@@ -176,6 +176,11 @@ class StepLoader:
         # Validation must fit in the memory that a training step gets, however large its batches are.
         most = config.micro_batch_size or (None if training else -(-config.batch_size // world.size))
         self.steps = Steps(feed, config.seed, training, world.rank, world.size, most)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bs":
+            raise UserError("assigning bs would have no effect; pass batch_size= to rk.learner")
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         steps, most = self.dataset.sampler.steps_per_epoch, self.config.max_val_batches

@@ -59,7 +59,7 @@ _REPLACED = {
     "WandbCallback": "set wandb=True instead",
 }
 
-# %% ../../nbs/engine/16_loop.ipynb #0d94fc36
+# %% ../../nbs/engine/16_loop.ipynb #5d29f32c
 _FIXED = {
     "model": "pass model= to rk.learner",
     "loss_func": "pass loss= to rk.learner",
@@ -71,6 +71,7 @@ _FIXED = {
     "splitter": "the recipe's treat method makes the parameter groups; pass opt= or freeze= to rk.learner",
     "wd_bn_bias": "the recipe's treat method says what decays; pass opt= to rk.learner",
     "train_bn": "pass freeze= to rk.learner",
+    "moms": "pass betas= to rk.learner, or moms= to fit_one_cycle",
 }
 
 # %% ../../nbs/engine/16_loop.ipynb #3c9a029d

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PartName', 'PartNames', 'parse_name', 'look_in', 'import_named', 'import_preferring']
 
-# %% ../../nbs/engine/00a_naming.ipynb #f4999466
+# %% ../../nbs/engine/00a_naming.ipynb #6dd7a43b
 import ast
 import importlib
 import inspect
@@ -20,7 +20,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from ..core.errors import UserError, unknown_name
-from ..core.secrets import REDACTED
+from ..core.secrets import REDACTED, names_a_secret
 
 # %% ../../nbs/engine/00a_naming.ipynb #250e98ff
 def parse_name(text: str) -> tuple[str, str, dict[str, Any]]:
@@ -73,8 +73,14 @@ def look_in(folders: Iterable[Path]) -> None:
     ]
     importlib.invalidate_caches()
 
-# %% ../../nbs/engine/00a_naming.ipynb #ca684f07
+# %% ../../nbs/engine/00a_naming.ipynb #237ea19b
 def _without_redacted(target: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    for name, value in arguments.items():
+        if value == REDACTED and name.lower().endswith("key") and not names_a_secret(name):
+            raise UserError(
+                f"the argument {name} of {target.__name__} looked like a secret, and was not stored; "
+                "name the part again with it, or in Python pass the part itself"
+            )
     required = set()
     with suppress(TypeError, ValueError):  # it has no signature
         parameters = inspect.signature(target).parameters.values()

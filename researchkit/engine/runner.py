@@ -203,13 +203,15 @@ class _OpenRun(_Stored):
             self._beginning = copy_state(self.state())
         self._strayed = True
 
-# %% ../../nbs/engine/16a_runner.ipynb #10c4d825
+# %% ../../nbs/engine/16a_runner.ipynb #2342ba62
 class Runner(_OpenRun):
     """The loop, bound to one run of a recipe."""
 
     def _refuse_changed_parts(self) -> None:
         if self.metrics:
             raise UserError("adding to learn.metrics has no effect; pass metrics= to rk.learner")
+        if "bs" in vars(self.dls):
+            raise UserError("assigning learn.dls.bs has no effect; pass batch_size= to rk.learner")
         known = set(self._parameters)
         if not self.wrapper.split and any(parameter not in known for parameter in self.wrapper.parameters()):
             raise UserError("learn.model has new layers, which would not be trained; pass model= to rk.learner")

@@ -58,7 +58,7 @@ def logged_scores(records: list[dict[str, Any]]) -> dict[int, list[Score]]:
                 scores.append(Score(name, value, "; ".join(filter(None, words))))
     return found
 
-# %% ../../nbs/engine/20_scores.ipynb #d03cbba5
+# %% ../../nbs/engine/20_scores.ipynb #37248c68
 FORMAT_VERSION = 1
 _INCIDENTAL = ("per_sample", "cache_dir", "batch_size")
 
@@ -75,7 +75,9 @@ def record_evaluation(run: Path, facts: Mapping[str, Any], options: Settings, ch
     asked["best"] = checkpoint if checkpoint.startswith("best") else None
     digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:12]
     path = run / "scores" / f"step_{facts['step']:08d}_{digest}.json"
-    write_record(path, "scores", FORMAT_VERSION, asked | {"scores": _numbers(facts)})
+    write_record(
+        path, "scores", FORMAT_VERSION, asked | {"scores": _numbers(facts), "data": facts.get("data_digest")}
+    )
 
 # %% ../../nbs/engine/20_scores.ipynb #6078bd0f
 def evaluations(run: Path) -> list[dict[str, Any]]:

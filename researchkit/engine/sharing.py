@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Writers', 'write_shared', 'export_model', 'write_imported']
 
-# %% ../../nbs/engine/24_sharing.ipynb #8e6b0b89
+# %% ../../nbs/engine/24_sharing.ipynb #10d3fa36
 import ast
 import importlib.util
 import json
@@ -26,6 +26,7 @@ from .models import StoredModel, model_files, open_model, with_entry
 from .naming import parse_name
 from .provenance import code_record
 from .recipe import Conversion, Extras, RecipeClass
+from .runs.trained import UNCHECKED_VALIDATION, validation_is_checked
 from .scores import evaluations, logged_scores, run_of, scores_of
 from .sources import file_in, imports_of, own_file, syntax_tree, with_imports
 from ..media.outputs import Output, refuse_inputs
@@ -153,7 +154,7 @@ def write_shared(
     writers["README.md"] = lambda path: path.write_bytes(card)
     shared.write(out, Extras(config, writers))
 
-# %% ../../nbs/engine/24_sharing.ipynb #0b8459c7
+# %% ../../nbs/engine/24_sharing.ipynb #58b59e26
 def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
     from researchkit.engine.callbacks.files import read_metrics  # which brings fastai, and most verbs do without
 
@@ -161,7 +162,10 @@ def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
     if run and not settings and (run / "checkpoints" / f"step_{stored.step:08d}").exists():
         settings = open_model(run, stored.step).report["settings"]
     if run and stored.weights == ("ema" if settings.get("ema_decay") else "raw"):
-        scores += [score for score in logged_scores(read_metrics(run)).get(stored.step, []) if score.name != "loss"]
+        caveat = "" if validation_is_checked(run) else UNCHECKED_VALIDATION
+        for score in logged_scores(read_metrics(run)).get(stored.step, []):
+            if score.name != "loss":
+                scores.append(score._replace(protocol="; ".join(filter(None, [score.protocol, caveat]))))
     for record in evaluations(run) if run else ():
         if (record["step"], record["weights"]) == (stored.step, stored.weights):
             scores += [score for score in scores_of(shareable(record)) if score not in scores]

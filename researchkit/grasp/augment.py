@@ -43,7 +43,7 @@ def mirrored_sentence(sentence: str) -> str:
 
     return _SIDES.sub(other, sentence)
 
-# %% ../../nbs/grasp/14_augment.ipynb #876f3ecd
+# %% ../../nbs/grasp/14_augment.ipynb #5921124b
 _ENGLISH = frozenset(
     "the this that these those it its my your his her their one and with from which what where you i'd please "
     "grasp grab pick take give bring hand hold get fetch lift put find need want left right leftmost rightmost "
@@ -54,7 +54,8 @@ _UNMIRRORABLE = re.compile(
     r"|gauche|droite?|izquierd[ao]|derech[ao]|esquerd[ao]|direit[ao]|sinistr[ao]|destr[ao]"  # Romance
     r"|venstre|hoyre|hojre|vasen|oikea|sol(da|daki)?|sag(da|daki)?|kiri|kanan|hidari|migi"
     r"|(le|pra)[vw](a|o|y|ej|ou)"  # Slavic
-    r"|o'clock|highest|lowest|underneath|diagonal(ly)?)\b"  # English, and beyond a swap of two words
+    r"|o'clock|highest|lowest|underneath|diagonal(ly)?"  # English, and beyond a swap of two words
+    r"|(north|south)?(east|west)(ern|ward)?(most)?|(north|south)(ern|ward)(most)?)\b"
 )
 
 

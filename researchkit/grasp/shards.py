@@ -26,7 +26,6 @@ from .anything import from_anything_rows, official_splits, sentence_in
 from .config import Reading
 from .labels import File, Label, Member, checked_label, open_scene, read_array, reading
 from .sources import Entries, Entry, Found, Source, entry_split
-from ..media.fingerprints import Extent
 from ..media.shards import ShardIndex, packed_folder
 
 # %% ../../nbs/grasp/12_shards.ipynb #4f1df016
@@ -124,7 +123,7 @@ def _absent(names: list[str]) -> list[tuple[str, str]]:
     problem = f"only {len(numbered)} of this set's {expected} shards are here; copy the rest, or run prepare again"
     return [(numbered[0][0], problem)] if len(numbered) < expected else []
 
-# %% ../../nbs/grasp/12_shards.ipynb #a5922774
+# %% ../../nbs/grasp/12_shards.ipynb #ef10429c
 def read_shards(found: Found, options: Reading, cache_dir: Path | None = None) -> Source:
     """The samples of all the .tar files."""
     files = {folder.path / name: found.split_of(folder, name) for folder, name in found.matching(r".*\.tar")}
@@ -132,7 +131,6 @@ def read_shards(found: Found, options: Reading, cache_dir: Path | None = None) -
     found.skipped += members.index.skipped + _absent([path.name for path in files])
     splits = official_splits(found, True) if files else {}
     entries, samples, backgrounds = [], [], list[File]()
-    photos: dict[tuple[str, int], Extent] = {}  # each sample of a scene has its own copy, and one will do
     for sample in range(len(members.index)):
         with found.skipping():
             if members.index.key(sample).startswith("backgrounds/"):
@@ -142,7 +140,6 @@ def read_shards(found: Found, options: Reading, cache_dir: Path | None = None) -
             listed = splits.get(entry.id) or splits.get(entry.id.rpartition("_")[0])
             split = entry.split or listed or files[members.index.path(sample)]
             photo = members.index.extent(sample, members.extension(sample, "image"))
-            photo = photos.setdefault((entry.scene, photo.size), photo)
             entries.append(entry._replace(split=split, stamp=members.index.size(sample), photo=photo))
             samples.append(sample)
     sizes = np.diff(np.searchsorted(samples, np.cumsum([0, *members.index.sizes])))

@@ -184,13 +184,16 @@ def _place_of(contents: Contents, item: int) -> object:
         return item
     return (os.path.abspath(content.path), content.offset) if isinstance(content, Extent) and content.path else item
 
-# %% ../../nbs/media/02b_fingerprints.ipynb #c2f2e671
-def first_copies(contents: Contents, items: Indices) -> Indices:
+# %% ../../nbs/media/02b_fingerprints.ipynb #9228d417
+def first_copies(contents: Contents, items: Indices, owners: Indices | None = None) -> Indices:
     """For each of the `items`, the first among them that has the same bytes."""
     sizes = contents.sizes[items]
     suspects = np.flatnonzero(_repeated(sizes) | (sizes == UNKNOWN).any())
     suspects = suspects[_repeated(contents.fingerprints(items[suspects]))]
-    prints = contents.fingerprints(items[suspects], whole=True)
+    prints = contents.fingerprints(items[suspects])
+    pairs = np.unique(np.stack([prints, (items if owners is None else owners[items])[suspects]]), axis=1)
+    unsure = np.isin(prints, pairs[0, _repeated(pairs[0])])
+    prints[unsure] = contents.fingerprints(items[suspects[unsure]], whole=True)
     firsts, seen = items.copy(), dict[object, int]()
     for place, item, value in zip(suspects.tolist(), items[suspects].tolist(), prints.tolist(), strict=True):
         firsts[place] = seen.setdefault(value or ("unreadable", _place_of(contents, item)), item)

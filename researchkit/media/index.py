@@ -44,7 +44,7 @@ TRAIN, VAL, TEST, RESERVED, UNUSED = range(5)
 Mask = NDArray[np.bool_]
 Skipped = list[tuple[str, str]]  # path and reason
 
-# %% ../../nbs/media/02c_index.ipynb #549bd2af
+# %% ../../nbs/media/02c_index.ipynb #dad872e0
 @dataclass(frozen=True, eq=False)
 class SampleIndex:
     """What splitting needs to know of each sample."""
@@ -57,7 +57,7 @@ class SampleIndex:
     sources: Indices
     contents: Contents
     owners: Indices  # the source of each item of the contents
-    overlap: float = 0.0  # the fraction of a source's items that must lie in another for it to be a copy
+    overlap: int = 1  # different items that sources must have in common to be copies, unless that is over half
     leaky: bool = False  # a published split that is kept as it is, for comparing with published scores
     more_files: Callable[[], Iterable[Path]] = tuple  # that are read besides the contents, such as masks
 
@@ -87,10 +87,14 @@ class SampleIndex:
     def matching(self, rows: Indices, matches: Callable[[Indices], Mask]) -> Mask:
         """Which of the samples have a source of whose items enough `matches`."""
         items, count = self.items_of(rows), self.sources.max(initial=0) + 1
-        hits = np.bincount(self.owners[items[matches(items)]], minlength=count)
-        owned = np.bincount(self.owners[items], minlength=count)
-        enough: Mask = (hits > 0) & (hits >= self.overlap * owned)
-        return enough[self.sources[rows]]
+        found = items[matches(items)]
+        distinct = np.unique(np.stack([self.owners[found], self.contents.fingerprints(found)]), axis=1)
+        hits = np.bincount(distinct[0], minlength=count)
+        return self.enough(hits, np.bincount(self.owners[items], minlength=count))[self.sources[rows]]
+
+    def enough(self, common: Indices, owned: Indices) -> Mask:
+        """Whether so many items in `common` make a source with so many items a copy."""
+        return (common > 0) & ((common >= self.overlap) | (2 * common >= owned))
 
     def files(self) -> Iterator[Path]:
         """Every file that the samples are read from."""
@@ -148,19 +152,21 @@ def held_out(index: SampleIndex, rows: Indices, share: float) -> Mask:
 
 HoldOut = Callable[[SampleIndex, Indices, float], Mask]
 
-# %% ../../nbs/media/02c_index.ipynb #a676a0a2
+# %% ../../nbs/media/02c_index.ipynb #d322e8af
 def group_copies(index: SampleIndex) -> Indices:
     """For each sample, a number that it shares with those of its source and of that source's copies."""
     items = index.items_of(np.flatnonzero(index.given != UNUSED))
-    pairs = index.owners[np.stack([items, first_copies(index.contents, items)])]
-    pairs, shared = np.unique(pairs[:, pairs[0] != pairs[1]], axis=1, return_counts=True)
+    firsts = first_copies(index.contents, items, index.owners)
+    foreign = index.owners[items] != index.owners[firsts]
+    owners, firsts = np.unique(np.stack([index.owners[items], firsts])[:, foreign], axis=1)
+    pairs, shared = np.unique(np.stack([owners, index.owners[firsts]]), axis=1, return_counts=True)
     if not len(shared):
         return index.sources
     from scipy.sparse import coo_array, csgraph
 
     count = index.sources.max() + 1
     owned = np.bincount(index.owners[items], minlength=count)
-    first, second = pairs[:, shared >= index.overlap * owned[pairs].min(0)]
+    first, second = pairs[:, index.enough(shared, owned[pairs].min(0))]
     graph = coo_array((np.ones(len(first)), (first, second)), (count, count))
     return np.asarray(csgraph.connected_components(graph, directed=False)[1], np.int64)[index.sources]
 
@@ -187,7 +193,7 @@ def _hashed_groups(index: SampleIndex, groups: Indices, rows: Indices, share: fl
         held = held[held != groups[rows[index.strata[rows] == stratum][0]]]
     return held
 
-# %% ../../nbs/media/02c_index.ipynb #eed55b60
+# %% ../../nbs/media/02c_index.ipynb #451b320a
 @dataclass(frozen=True, eq=False)
 class Splits:
     """An index, divided."""
@@ -196,7 +202,7 @@ class Splits:
     rows: dict[str, Indices]  # train, val and test, ascending; a recipe may add others
     groups: Indices  # as `group_copies` gives them
     leaks: Indices  # left out of training, since their group is held out
-    seen: Indices  # left out of validation, since the starting weights were trained on them
+    seen: Indices  # chosen for validation, but the weights at hand were trained on them
 
     @property
     def hashed(self) -> bool:

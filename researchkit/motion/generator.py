@@ -168,18 +168,23 @@ class SeededStream:
         pieces = [self.push(frames.newest, self.last_path) for _ in range(self.extra if owed else 0)]
         return np.concatenate([*pieces, self._raw(frames.flush())], axis=1)[:, :owed]
 
-# %% ../../nbs/motion/21_generator.ipynb #c5d6650f
+# %% ../../nbs/motion/21_generator.ipynb #bca3e428
 _TOP_SPEED = 11.0  # metres a second, which a sprinter just fails to hold
+_RUNNING = 4.0  # which every model may be asked for
 _TOP_TURNING = 4 * np.pi  # of the first column, in a second
 
 
-def check_path(steps: Array, fps: float) -> None:
+def check_path(steps: Array, model: Conditioned) -> None:
     """Refuse `steps` [frames, 3] that cannot be turns and steps."""
+    fps = model.fps
+    known = float(model.mean[1:3].norm() + 6 * model.std[1:3].max()) * fps
     second = np.ones(max(round(fps), 1))
     metres = np.convolve(np.hypot(steps[:, 1], steps[:, 2]), second).max()
     turning = np.abs(np.convolve(steps[:, 0], second)).max()
-    if metres > _TOP_SPEED or turning > _TOP_TURNING:
-        problem = f"covers {metres:.0f} m in a second" if metres > _TOP_SPEED else "spins faster than a body can"
+    top = min(max(known, _RUNNING), _TOP_SPEED)
+    if metres > top or turning > _TOP_TURNING:
+        fast = f"covers {metres:.1f} m in a second, and this model follows at most {top:.1f}"
+        problem = fast if metres > top else "spins faster than a body can"
         raise UserError(
             f"this path {problem}. Its three columns are not positions, but each frame's turn in radians "
             "(half of it, for humanml3d263), and its steps sideways and forward in metres. "
@@ -192,7 +197,7 @@ def _check_length(frames: float, fps: float) -> None:
         remedy = f"ask for at most {MAX_MOTION_FRAMES / fps:,.0f} seconds, or use stream() a piece at a time"
         raise UserError(f"the motion is too long: {over_limit('frames', MAX_MOTION_FRAMES, remedy)}")
 
-# %% ../../nbs/motion/21_generator.ipynb #7ecae2f8
+# %% ../../nbs/motion/21_generator.ipynb #18a75025
 class Stream:
     """One endless motion."""
 
@@ -212,7 +217,7 @@ class Stream:
         _check_length(frames, self.fps)
         if steps is not None and steps.shape[1:] == (3,) and frames:
             recent = np.concatenate([self.recent_steps, steps])
-            check_path(recent, self.fps)
+            check_path(recent, self.source.model)
             self.recent_steps = recent[-round(self.fps) - 1 :]
         pieces = [
             self.source.push([text], given=frame[None]) for frame in ([] if self.history is None else self.history)
@@ -241,7 +246,7 @@ def timeline(text: str | Sequence[str], seconds: float | Sequence[float], fps: f
     _check_length(ends[-1], fps)
     return [prompt for prompt, count in zip(texts, np.diff(ends), strict=True) for _ in range(int(count))]
 
-# %% ../../nbs/motion/21_generator.ipynb #cd6daaf7
+# %% ../../nbs/motion/21_generator.ipynb #8e535b89
 class MotionModel(Conditioned):
     """Motion from text. Methods take the fields of `SamplingOptions` as keywords."""
 
@@ -289,7 +294,7 @@ class MotionModel(Conditioned):
                 )
             paths = np.asarray(path)[None, :, :3]
             if self.path_channels and np.shape(path)[1] == 3:  # whole features cannot be mistaken
-                check_path(paths[0], self.fps)
+                check_path(paths[0], self)
         prompts = prompts[:1] * (0 if history is None else len(history)) + prompts
         _check_length(len(prompts), self.fps)
         features = self.generate(

@@ -87,7 +87,7 @@ def _film_in(shards: ShardIndex, sample: int) -> Film:
     advice = "; if this is a packed folder, unpack it" * bool(packed_folder([shards.path(sample)]))
     raise Unreadable(shards.name(sample), f"the sample has no video, only {', '.join(present)}{advice}")
 
-# %% ../../nbs/views/09_catalogue.ipynb #a0ebd4d0
+# %% ../../nbs/views/09_catalogue.ipynb #be914b26
 @dataclass(frozen=True, eq=False)
 class Catalogue:
     """Scenes by number: photo folders, then videos, then the shards' samples."""
@@ -134,7 +134,7 @@ class Catalogue:
         packed = Contents(self.shards.member_sizes([VIDEO_SUFFIXES]), self._video_in_shard)
         given = np.where(usable, [SPLITS.index(self.split(row)) for row in range(len(self))], UNUSED)
         index = SampleIndex.of(self.scenes.name, self.location, given, Contents.joined([files, packed]))
-        return replace(index, owners=owners.astype(np.int64), overlap=0.5)
+        return replace(index, owners=owners.astype(np.int64), overlap=2)
 
     def identity(self) -> dict[str, Any]:
         """What a copy of the data shares with it."""

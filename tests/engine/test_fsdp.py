@@ -110,7 +110,7 @@ def runs(tmp_path_factory):
         train("moving", schedule_steps=20, steps=16, parallel="ddp")
         train("moving", schedule_steps=20, steps=18)
         train("resumed_3", steps=5)
-        learn = rk.learner(Deep, out=root / "resumed_3", parallel="fsdp")
+        learn = rk.learner(Deep, out=root / "resumed_3", parallel="fsdp", steps=12)
         learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
         assert learn.run().validate()["val/loss"] == column(root / "resumed_3", "val/loss")[12]
         with pytest.raises(rk.UserError, match="rk.load"):

@@ -211,6 +211,8 @@ SECRETS = [
     ("url = 'https://ada:{}@example.org/a.pt'", "p@ss" + "word1"),
     ("url = 'https://example.org/a.pt?token={}'", RANDOM),
     ("Net(token='{}')", RANDOM[:16]),
+    ("WANDB = '{}'", "3f" * 20),
+    ("Notify(url='https://hooks.slack.com/services/{}')", "T0123/B0456/" + RANDOM[:24]),
 ]
 
 
@@ -222,9 +224,17 @@ def test_secrets_are_found(line, secret):
     assert secret not in command_line(["train", "--model", text])
 
 
+def test_a_key_that_was_not_stored_is_not_replaced_by_its_default(write, tmp_path):
+    write(keyed="import torch\ndef net(feature_key='plain'):\n    return torch.nn.Linear(1, 1)")
+    train(tmp_path / "run", model=f"keyed:net(feature_key='{RANDOM}')")
+    with pytest.raises(rk.UserError, match="feature_key of net looked like a secret"):
+        rk.load(tmp_path / "run", recipe=SineFit, trust_code=True)
+
+
 def test_ordinary_code_holds_no_secret():
     ordinary = """
 POOL_KEY = "mean_of_all_patch_tokens"
+Net(feature_key='resnet50x16layer4', weights_key="efficientnetb7ns600", RUN_KEY="run20240115143000")
 key = "model.diffusion_model.input_blocks.0.0.weight"
 load(revision="0123456789abcdef0123456789abcdef01234567", token=os.environ["HF_TOKEN"], pad_token="<|endoftext|>")
 hf_hub_download_with_a_very_long_name_indeed(password=arguments.password, url=f"https://{user}:{password}@host")

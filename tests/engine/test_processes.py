@@ -41,7 +41,7 @@ def runs(tmp_path_factory):
         *({"out": root / f"{name}_3", **settings} for name, settings in VARIANTS.items()),
         {"out": root / "moving", "steps": 4},
         {"out": root / "resumed_3", "steps": 8},
-        {"out": root / "resumed_3"},
+        {"out": root / "resumed_3", "steps": 12},
     )
     train(
         2,
@@ -50,7 +50,7 @@ def runs(tmp_path_factory):
         {"out": root / "moving", "steps": 8},
         {"out": root / "stopped", "cbs": ["StopOnRank1"]},
     )
-    rk.learner(Demanding, out=root / "moving").run()
+    rk.learner(Demanding, out=root / "moving", steps=12).run()
     return root
 
 

@@ -73,6 +73,7 @@ def test_a_crash_stops_the_profiler(tmp_path):
 
 
 def test_a_profile_that_cannot_be_written_is_a_warning(tmp_path):
+    train(tmp_path, steps=0, profile=False)
     (tmp_path / "profile").write_text("mine")
     train(tmp_path)
     assert max(losses(tmp_path)) == 20 and (tmp_path / "profile").read_text() == "mine"

@@ -260,7 +260,7 @@ def test_bad_evaluations(model, digits, encoder, tmp_path):
         run("eval", model, "--stats", tmp_path / "inception.npz", "--extractor", encoder), "inception.npz", "2048"
     )
     refused(run("eval", model), "--data")
-    refused(run("eval", model, "--data", digits, "--split", "test"), "no test split")
+    refused(run("eval", model, "--data", digits, "--split", "test"), "no test samples")
     refused(cli(*evaluate(model, digits, encoder, "--count", 1)), "at least 2")
     refused(cli(*evaluate(model, digits, encoder, "--save-samples", digits / "samples.npz")), "inside the data")
 

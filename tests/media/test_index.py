@@ -19,6 +19,9 @@ from researchkit.encoder.datasets import find_sets
 from researchkit.engine.runs.trained import TrainingRecord
 from researchkit.engine.verbs.evaluate import eval_rows
 from researchkit.engine.world import World
+from researchkit.grasp.config import GraspConfig
+from researchkit.grasp.data import index_of as grasp_index
+from researchkit.grasp.data import open_catalogue, training_data
 from researchkit.media.file_lists import FileList
 from researchkit.media.fingerprints import Contents, first_copies
 from researchkit.media.images import read_image
@@ -109,12 +112,28 @@ def test_a_photo_is_known_in_a_shard_and_in_another_data_set(tmp_path):
     assert (len(packed.splits["train"]), len(packed.splits["val"])) == (8, 4)
 
 
-def test_scenes_are_copies_by_most_of_their_frames_and_not_by_one(tmp_path):
-    discs = write_discs(tmp_path / "discs", 8, frames=5, side=8)
+def test_grasp_shards_of_other_photos_under_the_same_names_are_told_apart(tmp_path):
+    for name, shade in {"known": 0, "fresh": 200}.items():
+        (tmp_path / name).mkdir()
+        for number in range(4):
+            Image.new("RGB", (16, 16), (number, shade, 0)).save(tmp_path / name / f"{number}.bmp")
+        rows = "".join(f"{number}.bmp,the block,8,8,6,3,0\n" for number in range(4))
+        (tmp_path / name / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
+        succeed(cli("grasp", "prepare", "--data", tmp_path / name, "--out", tmp_path / f"{name} shards"))
+    config = GraspConfig(val_share=0)
+    both = training_data(open_catalogue([tmp_path / "*shards"], config), None, config).sample_splits
+    record = TrainingRecord().after_training(both)
+    for name in ("known", "fresh"):
+        assert record.trained(grasp_index(open_catalogue([tmp_path / name], config), config), np.arange(4)).all()
+
+
+def test_scenes_are_copies_by_two_frames_and_not_by_a_black_one(tmp_path):
+    discs = write_discs(tmp_path / "discs", 8, frames=7, side=8)
     for scene in discs.glob("0*"):
-        Image.new("RGB", (8, 8)).save(scene / "0.png")
-    (discs / "trimmed").mkdir()
-    for frame in "234":
+        for frame in "01":
+            Image.new("RGB", (8, 8)).save(scene / f"{frame}.png")
+    (discs / "00007").rename(discs / "trimmed")
+    for frame in "23":
         (discs / "trimmed" / f"frame {frame}.png").write_bytes((discs / "00003" / f"{frame}.png").read_bytes())
     splits = open_data(ViewsConfig(data=(discs,), num_frames=2), World()).sample_splits
     assert splits.duplicates() == [(str(discs / "trimmed"), str(discs / "00003"))]

@@ -166,6 +166,14 @@ def test_positions_are_not_taken_for_steps(end):
             stream.push("walk", path=step)
 
 
+def test_a_path_is_held_against_the_speeds_that_the_model_knows():
+    model = random_model(follow_path=True)
+    model.mean[:3], model.std[:3] = torch.tensor([0, 0, 0.06]), 0.02  # it has seen walks of 1.2 m/s
+    assert len(model.predict("run", 1, np.tile([0, 0, 0.19], (20, 1))).features) == 20
+    with pytest.raises(UserError, match="not positions"):
+        model.predict("walk", 4, np.linspace([0, 0, 0], [0, 0, 0.5], 80))
+
+
 def test_a_motion_past_the_limit_is_refused():
     model = random_model()
     for attempt in (lambda: model.predict(["walk", "run"], 30_000), lambda: model.stream().push("walk", 10**7)):

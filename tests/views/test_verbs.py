@@ -150,9 +150,7 @@ def test_eval_holds_out_what_training_held_out(discs, tmp_path):
     scored = [row["scene"] for row in csv.DictReader((tmp_path / "views.csv").read_text().splitlines())]
     held = learn.recipe.data.splits["val"]
     assert 0 < len(scored) < 12 and scored == [held.name(n) for n in range(len(held))]
-    assert (
-        "one of: train, val, all" in cli("views", "eval", tmp_path / "run", "--data", discs, "--split", "test").err
-    )
+    assert "one of: val, all" in cli("views", "eval", tmp_path / "run", "--data", discs, "--split", "test").err
 
 
 def test_eval_says_when_training_held_nothing_out(discs, tmp_path):

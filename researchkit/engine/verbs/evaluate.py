@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['record_of', 'split_for_eval', 'Selection', 'eval_rows', 'map_samples', 'Scores', 'run_eval', 'evaluate_model']
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #1ac58337
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #4193a019
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,11 +22,11 @@ from ..logs import log
 from ..models import model_files, open_model
 from ..plans import limited
 from ..recipe import RecipeClass
-from ..runs.trained import TrainingRecord, record_at, training_note
+from ..runs.trained import TrainingRecord, presumably_trained, record_at, training_note
 from ..scores import record_evaluation, run_of
 from ..world import World, autocast, join_world
 from ...media.fingerprints import Indices
-from ...media.index import HoldOut, SampleIndex, Skipped, Splits, held_out, split
+from ...media.index import HoldOut, Mask, SampleIndex, Skipped, Splits, held_out, split
 from ...media.outputs import Output, refuse_inputs, refuse_inside_data
 from ...media.tables import write_table
 
@@ -34,18 +35,20 @@ def record_of(model: object) -> TrainingRecord:
     """What a model remembers of its data; an empty record if nothing."""
     return getattr(model, "training_record", TrainingRecord())
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #fd8700b0
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #d556d7cb
 def split_for_eval(index: SampleIndex, model: object, val_share: float, rule: HoldOut = held_out) -> Splits:
     """The splits of the data that `model` is scored on."""
     splits = split(index, val_share, rule)
     if record_of(model).reader_version == 1 and splits.hashed and not index.leaky:
-        trained = split(index, val_share, rule, reader_version=1).rows["train"]
         val = splits.rows["val"]
-        copies = val[np.isin(splits.groups[val], splits.groups[trained]) & (index.sets[val] >= 0)]
-        splits.rows.update(train=np.union1d(splits.rows["train"], copies), val=np.setdiff1d(val, copies))
+        return replace(splits, seen=val[presumably_trained(index, val_share, rule, val)])
     return splits
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #90a52f07
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #1e718324
+def _trained(splits: Splits, record: TrainingRecord, rows: Indices) -> Mask:
+    return record.trained(splits.index, rows) | np.isin(rows, splits.seen)
+
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #6e239709
 @dataclass(frozen=True)
 class Selection:
     """The samples to score, and what must be said about them."""
@@ -64,7 +67,14 @@ class Selection:
     @cached_property
     def trained_on(self) -> int:
         """How many of the rows the model was trained on."""
-        return int(self.record.trained(self.splits.index, self.rows).sum())
+        return int(_trained(self.splits, self.record, self.rows).sum())
+
+    @property
+    def digest(self) -> str:
+        """Of the bytes of the rows, whatever their names and order."""
+        index = self.splits.index
+        prints = index.contents.fingerprints(index.items_of(self.rows))
+        return hashlib.sha256(np.sort(prints).tobytes()).hexdigest()[:12]
 
     @property
     def notes(self) -> list[str]:
@@ -82,7 +92,7 @@ _NOTHING_HELD_OUT = (
     "if it was trained on these files, these are training scores"
 )
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #1fc86bfc
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #e36632dc
 def eval_rows(
     splits: Splits,
     name: str,  # of the split
@@ -105,7 +115,7 @@ def eval_rows(
         rows = widened(rows, unsplit if whole else unsplit[record.validated(index, unsplit)])
     left_out = 0
     if name not in ("train", "all") and not index.leaky:
-        trained = record.trained(index, rows)
+        trained = _trained(splits, record, rows)
         fresh = rows[~trained]
         if not len(fresh) and (known := record.trained(index, unsplit)).any():
             fresh, rows = widened(fresh, unsplit[~known]), widened(rows, unsplit[known])
@@ -114,7 +124,7 @@ def eval_rows(
         elif len(rows):
             name = "train"
     if not len(rows):
-        present = ", ".join(other for other in (*splits.rows, "all") if len(splits.of(other)))
+        present = ", ".join(other for other in (*splits.rows, "all") if len(splits.of(other)) and other != "train")
         raise UserError(f"{options.data[0]} has no {name} samples; give --split with one of: {present}")
     caveats = []
     if not record.complete:
@@ -166,7 +176,7 @@ def _outputs(options: Settings) -> dict[str, Path]:
     names = (name for name in vars(options) if name in ("per_sample", "clips") or name.startswith("save_"))
     return {name: getattr(options, name) for name in names if isinstance(getattr(options, name), Path)}
 
-# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #124b4a98
+# %% ../../../nbs/engine/verbs/00_evaluate.ipynb #0e9d5296
 def run_eval(
     score: Callable[[], Scores], chosen: Selection | None, options: Settings, world: World
 ) -> dict[str, Any]:
@@ -181,6 +191,7 @@ def run_eval(
         "split": chosen and chosen.split,
         "samples": found.samples,
         "protocol": f"{found.protocol}; {notes[0]}" if chosen and chosen.trained_on else found.protocol,
+        "data_digest": chosen and chosen.digest,
         "left_out": chosen.left_out if chosen else 0,
         "trained_on": chosen.trained_on if chosen else 0,
         "notes": notes,
