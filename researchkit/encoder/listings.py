@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listing', 'Reading', 'list_data', 'list_items']
 
-# %% ../../nbs/encoder/11a_listings.ipynb #dee04eca
+# %% ../../nbs/encoder/11a_listings.ipynb #a0922c7c
 import os
 import re
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from ..core.errors import Unreadable, UserError
 from .lists import LIST_SUFFIXES, MEDIA_SUFFIXES, label_numbers, read_list
 from .patches import Indices
 from .stores import FileStore, MemoryStore, PackedStore, RecordStore, ShardStore, Store
+from ..engine.own_datasets import item_of
 from ..engine.world import World
 from ..media.contents import stamp_of
 from ..media.file_lists import FileList, PackedStrings
@@ -247,13 +248,14 @@ def list_data(patterns: Sequence[Path], reading: Reading) -> list[Listing]:
     listings += [_packed_listing(by_format[suffix], reading) for suffix in _PACKED if by_format[suffix]]
     return listings
 
-# %% ../../nbs/encoder/11a_listings.ipynb #ae50a11a
+# %% ../../nbs/encoder/11a_listings.ipynb #bc5ae2f7
 def list_items(items: Sequence[Any], reading: Reading) -> Listing:
     """The listing of samples in memory."""
     store, is_video, own = MemoryStore(items), [], []
     for row in range(len(items)):
         is_video.append(store.read(row).ndim == 4)
-        given = np.ravel(item[1]).tolist() if isinstance(item := items[row], tuple) and reading.labelled else []
+        item = item_of(items, row)
+        given = np.ravel(item[1]).tolist() if isinstance(item, tuple) and reading.labelled else []
         own.append(label_numbers(given, reading.classes, store.name(row)))
     if not own:
         raise UserError("the dataset is empty")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest_of', 'Store', 'FileStore', 'PackedStore', 'ShardStore', 'RecordStore', 'as_pixels', 'MemoryStore', 'Samples']
 
-# %% ../../nbs/encoder/10_stores.ipynb #788a3a70
+# %% ../../nbs/encoder/10_stores.ipynb #d12cfbfd
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,12 +22,14 @@ from ..core.errors import Unreadable, UserError
 from ..core.text import decode_text
 from .codec import ArrayVideo, Clip
 from .patches import Indices, Pixels
+from ..engine.own_datasets import item_of
 from ..engine.world import World
 from ..media.contents import content_digest
 from ..media.file_lists import FileList, PackedStrings
 from ..media.fingerprints import UNKNOWN, Contents, Extent
 from ..media.images import IMAGE_SUFFIXES, read_image
 from ..media.paths import size_of
+from ..media.recoloured import colour_mark, pixel_digest
 from ..media.recordio import RecordFile
 from ..media.shards import ShardIndex
 from ..media.video import VIDEO_SUFFIXES, Video
@@ -68,7 +70,7 @@ class Store(ABC):
         """A digest of all their bytes. All processes call this together."""
         return content_digest(self.files, cache_dir, world.rank, world.size) + digest_of(rows)
 
-# %% ../../nbs/encoder/10_stores.ipynb #3f9d44be
+# %% ../../nbs/encoder/10_stores.ipynb #25664942
 @dataclass
 class FileStore(Store):
     """One file for each sample."""
@@ -91,7 +93,7 @@ class FileStore(Store):
         return dict(self.files.subset(rows).identity())
 
     def digest(self, rows: Indices, cache_dir: Path | None, world: World) -> str:
-        return content_digest(self.files.subset(rows), cache_dir, world.rank, world.size)
+        return pixel_digest(self.files.subset(rows), cache_dir, world.rank, world.size)
 
 # %% ../../nbs/encoder/10_stores.ipynb #795c99a6
 class PackedStore(Store):
@@ -105,7 +107,7 @@ class PackedStore(Store):
     def labels(self, row: int) -> list[float]:
         """The sample's labels, perhaps none."""
 
-# %% ../../nbs/encoder/10_stores.ipynb #af6f17f6
+# %% ../../nbs/encoder/10_stores.ipynb #f8a9b8d8
 class ShardStore(PackedStore):
     """WebDataset tar files."""
 
@@ -135,6 +137,11 @@ class ShardStore(PackedStore):
         sizes = self.index.member_sizes([VIDEO_SUFFIXES, IMAGE_SUFFIXES])
         return Contents(sizes, self._extent, [self.files], cache_dir)
 
+    def digest(self, rows: Indices, cache_dir: Path | None, world: World) -> str:
+        return super().digest(rows, cache_dir, world) + colour_mark(
+            self.contents(cache_dir), world.rank, world.size
+        )
+
     def read(self, row: int) -> bytes:
         if not (member := self._medium(row)):
             raise Unreadable(self.where(row), "the sample has no image or video")
@@ -154,7 +161,7 @@ class ShardStore(PackedStore):
             label for label in (found if isinstance(found, list) else [found]) if isinstance(label, int | float)
         ]
 
-# %% ../../nbs/encoder/10_stores.ipynb #caa13bbf
+# %% ../../nbs/encoder/10_stores.ipynb #dd3e564a
 class RecordStore(PackedStore):
     """RecordIO files of images."""
 
@@ -183,9 +190,13 @@ class RecordStore(PackedStore):
     def contents(self, cache_dir: Path | None) -> Contents:
         return Contents(np.full(sum(self.sizes), UNKNOWN), self.read, [self.files], cache_dir)
 
+    def digest(self, rows: Indices, cache_dir: Path | None, world: World) -> str:
+        numbering = "+pictures" if any(file.of_faces for file in self.records) else ""  # 0.1.0 counted all records
+        return super().digest(rows, cache_dir, world) + numbering
+
     def labels(self, row: int) -> list[float]:
         file, number = self._locate(row)
-        return list(file[number].labels.tolist())
+        return list(file[number].labels[: 1 if file.of_faces else None].tolist())
 
 # %% ../../nbs/encoder/10_stores.ipynb #7d22ff83
 def as_pixels(medium: Any, name: str) -> Pixels:
@@ -197,7 +208,7 @@ def as_pixels(medium: Any, name: str) -> Pixels:
         raise UserError(f"{name} is {found}; give a Pillow image, or uint8 [H, W, 3] or [T, H, W, 3]")
     return pixels.repeat(3 // pixels.shape[-1], -1)
 
-# %% ../../nbs/encoder/10_stores.ipynb #3760d5e6
+# %% ../../nbs/encoder/10_stores.ipynb #506785c5
 @dataclass
 class MemoryStore(Store):
     """A user's sequence of (image or clip, labels)."""
@@ -210,7 +221,7 @@ class MemoryStore(Store):
     where = name
 
     def read(self, row: int) -> Pixels:
-        item = self.items[row]
+        item = item_of(self.items, row)
         return as_pixels(item[0] if isinstance(item, tuple) else item, self.name(row))
 
     def _pixel_bytes(self, row: int) -> bytes:

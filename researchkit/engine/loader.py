@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MicroBatch', 'STOP_SIGNALS', 'Batch', 'Steps', 'Parcel', 'StepLoader']
 
-# %% ../../nbs/engine/04_loader.ipynb #f836127b
+# %% ../../nbs/engine/04_loader.ipynb #a9131e43
 import os
 import signal
 import threading
@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..core.errors import Unreadable, UserError
 from .config import TrainConfig
 from .feeds import Feed, Row, Sample
+from .own_datasets import loading
 from .plans import Plan, Unit, deal, units_of
 from .world import World
 
@@ -50,7 +51,7 @@ class Batch:
 
         return replace(self, micro_batches=visit(self.micro_batches))
 
-# %% ../../nbs/engine/04_loader.ipynb #f3a29486
+# %% ../../nbs/engine/04_loader.ipynb #9079913d
 @dataclass(frozen=True)
 class Steps(Dataset[Batch]):
     """A feed's batches, by step."""
@@ -79,7 +80,8 @@ class Steps(Dataset[Batch]):
 
     def _sample(self, row: Row, batch: Batch, padding: bool) -> Sample:
         try:
-            sample, usable = self.feed.load(row), not padding
+            with loading(row):
+                sample, usable = self.feed.load(row), not padding
         except Unreadable as error:
             sample, usable = self.feed.blank(row), False
             batch.skipped[error.path] = error.reason

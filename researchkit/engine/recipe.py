@@ -204,7 +204,7 @@ class _Verbs:
     def _lacks(cls, what: str) -> UserError:
         return UserError(f"the {cls.name} recipe has no {what}")
 
-# %% ../../nbs/engine/10_recipe.ipynb #5d926b20
+# %% ../../nbs/engine/10_recipe.ipynb #5bc96b1a
 class Recipe(_Verbs, ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -266,6 +266,10 @@ class Recipe(_Verbs, ABC, Generic[_C]):
 
     def left_out(self) -> Skipped:
         """The files in the data that are no samples, each with the reason."""
+        return []
+
+    def misread(self) -> Skipped:
+        """Files of the run that 0.1.0 read wrongly in ways that `identity` does not show, each with the fault."""
         return []
 
     def prepare(self) -> dict[str, Any]:

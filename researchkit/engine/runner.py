@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Runner']
 
-# %% ../../nbs/engine/16a_runner.ipynb #705d42ca
+# %% ../../nbs/engine/16a_runner.ipynb #f9717dd8
 import itertools
 import numbers
 import shutil
@@ -34,12 +34,14 @@ from .loop import StepLoop
 from .models import model_in, stored_step
 from .plans import units_of
 from .recipe import Extras, Recipe
-from .run_folder import RunFolder, refuse_other_run
+from .run_folder import RunFolder, refuse_misread, refuse_other_run
 from .schedules import decays_to_nothing, settle_schedule, with_new_cycle
 from .starting import assemble
 from .state import collect_state, copy_state, restore_state
 from .swapping import blaming, metrics_of, sampler_of, try_parts
 from .wrapper import Wrapper
+from ..media.index import Skipped
+from ..media.recoloured import recoloured_samples
 
 # %% ../../nbs/engine/16a_runner.ipynb #ab0ddb2f
 def _loaders(recipe: Recipe[Any]) -> DataLoaders:
@@ -203,7 +205,7 @@ class _OpenRun(_Stored):
             self._beginning = copy_state(self.state())
         self._strayed = True
 
-# %% ../../nbs/engine/16a_runner.ipynb #2342ba62
+# %% ../../nbs/engine/16a_runner.ipynb #bdc63775
 class Runner(_OpenRun):
     """The loop, bound to one run of a recipe."""
 
@@ -293,6 +295,8 @@ class Runner(_OpenRun):
             if self.already_finished:
                 log.info("this run is already finished, at step %d; raise --steps to go on", self.step)
             else:
+                if saved and self.config.reader_version == 1:
+                    refuse_misread(folder.path, self.world.on_main(self._misread))
                 given, metrics = self.recipe.parts, metrics_of(self.recipe.parts).values()
                 parts = [self.recipe, *given.given().values(), *given.origins, *metrics, *self.cbs]
                 folder.describe(self.config, parts, fresh=not saved)
@@ -304,13 +308,17 @@ class Runner(_OpenRun):
                     log.info("resuming from step %d", self.step)
                 if self.config.reader_version == 1:
                     log.info(
-                        "this run keeps the earlier rules for reading and splitting data; "
+                        "this run keeps the earlier rules for listing and splitting data; "
                         "--fork-from gives a new run with the corrected ones"
                     )
                 self._train_to_end()
             self._beginning = None
             self.world.on_main(lambda: self._write_model(folder))
         return self
+
+    def _misread(self) -> Skipped:
+        splits = self.recipe.sample_splits()
+        return self.recipe.misread() + (recoloured_samples(splits) if splits else [])
 
     def _train_to_end(self) -> None:
         every = self.config.eval_every or _ENDLESS

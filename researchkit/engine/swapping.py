@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blaming', 'nameable', 'with_named', 'sort_parts', 'network_of', 'sampler_of', 'metrics_of', 'try_parts']
 
-# %% ../../nbs/engine/10a_swapping.ipynb #c68ac79c
+# %% ../../nbs/engine/10a_swapping.ipynb #a846bcd5
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ from .config import TrainConfig
 from .feeds import Feed
 from .loader import Steps
 from .naming import import_named
+from .own_datasets import seeded_globals
 from .plans import BatchSampler, Plan, Rows
 from .recipe import Parts, Recipe, RecipeClass, origin_of
 from .world import autocast
@@ -75,12 +76,11 @@ def nameable(config_class: type[TrainConfig]) -> list[str]:
         if own[kind] == common[kind]
     ]
 
-# %% ../../nbs/engine/10a_swapping.ipynb #1be6e635
+# %% ../../nbs/engine/10a_swapping.ipynb #8d489e84
 def with_named(parts: Parts, config: TrainConfig) -> Parts:
     """`parts`, and those that `config` names. Whatever they draw at random follows the run's seed."""
     changes: dict[str, Any] = {"named": {}, "origins": ()}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(keyed_seed(config.seed, "parts"))
+    with seeded_globals(keyed_seed(config.seed, "parts")):
         for kind in nameable(type(config)):
             if isinstance(text := getattr(config, kind), tuple):
                 made = [_made(kind, one) for one in text]

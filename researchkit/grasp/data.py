@@ -6,7 +6,7 @@
 __all__ = ['Catalogue', 'open_catalogue', 'catalogue_of', 'bucket', 'bucket_rule', 'index_of', 'with_test_sets', 'Data',
            'training_data', 'identity_of']
 
-# %% ../../nbs/grasp/13_data.ipynb #d5232912
+# %% ../../nbs/grasp/13_data.ipynb #34be1d26
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from ..core.errors import Unreadable, UserError
+from ..engine.own_datasets import item_of
 from ..engine.plans import limited
 from ..engine.runs.trained import limited_splits, split_for_run
 from .anything import read_grasp_anything
@@ -146,9 +147,10 @@ def open_catalogue(paths: Sequence[Path], options: Reading, cache_dir: Path | No
     packed = [file for source in sources for file in source.backgrounds]
     return Catalogue(sources, found.skipped, [*plain, *packed], paths)
 
-# %% ../../nbs/grasp/13_data.ipynb #99d89777
+# %% ../../nbs/grasp/13_data.ipynb #d2f3ede8
 def _own_label(dataset: Any, row: int) -> Label:
-    if not isinstance(label := dataset[row], Label):
+    label = item_of(dataset, row)
+    if not isinstance(label, Label):
         raise UserError(
             f"the items of a dataset must be researchkit.grasp.labels.Label, not {type(label).__name__}"
         )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Crops', 'LatentCache', 'latent_cache', 'FeatureCache', 'store_features', 'feature_cache']
 
-# %% ../../nbs/groupdiff/08b_caches.ipynb #129cc00a
+# %% ../../nbs/groupdiff/08b_caches.ipynb #ff85df90
 import warnings
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,9 +24,9 @@ from ..core.errors import Unreadable, UserError
 from ..engine.workshop import Workshop
 from .tokenizers import Tokenizer
 from ..layers.image_features import FeatureEncoder
-from ..media.contents import content_digest
 from ..media.file_lists import FileList
 from ..media.images import center_crop, read_image, to_array
+from ..media.recoloured import pixel_digest
 
 # %% ../../nbs/groupdiff/08b_caches.ipynb #8670bbc7
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class LatentCache:
         latent += posterior[0]
         return latent
 
-# %% ../../nbs/groupdiff/08b_caches.ipynb #7ea0d26b
+# %% ../../nbs/groupdiff/08b_caches.ipynb #e667e803
 def latent_cache(
     files: FileList,
     image_size: int,
@@ -124,7 +124,7 @@ def latent_cache(
         values, failures = crops.through(encode, tokenizer.name, rows, shop.world.device)
         return Chunk({"plain": values[:, 0], "mirrored": values[:, 1]}, failures)
 
-    images = content_digest(files, shop.cache_dir, shop.world.rank, shop.world.size)
+    images = pixel_digest(files, shop.cache_dir, shop.world.rank, shop.world.size)
     key = {"images": images, "image_size": image_size, "tokenizer": tokenizer.fingerprint()}
     fields = dict.fromkeys(["plain", "mirrored"], Field((parts, *shape)))
     arrays = shop.cached("latents", key, len(files), fields, compute, 256, "latents")
@@ -164,7 +164,7 @@ def store_features(
     arrays.build(compute, rank, processes, "features")
     return FeatureCache(arrays)
 
-# %% ../../nbs/groupdiff/08b_caches.ipynb #9a3a402a
+# %% ../../nbs/groupdiff/08b_caches.ipynb #caa96a1e
 def feature_cache(
     files: FileList,
     encoder: FeatureEncoder,  # moved to the workshop's device if there is work to do
@@ -178,6 +178,6 @@ def feature_cache(
         return crops.through(encoder.to(shop.world.device).eval(), encoder.name, rows, shop.world.device)
 
     where = (shop.cache_dir, shop.world.rank, shop.world.size)
-    images = content_digest(files, *where)
+    images = pixel_digest(files, *where)
     key = {"images": images, "image_size": encoder.image_size, "encoder": encoder.fingerprint()}
     return store_features(key, (len(files), encoder.size), vectors, *where)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Features', 'Extractor', 'gaussian_of', 'Reference']
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #27e1bd9c
+# %% ../../nbs/groupdiff/13b_reference.ipynb #94b06ec2
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +25,9 @@ from .metrics import Statistics, read_statistics
 from ..layers.frechet import Moments
 from ..layers.image_features import ENCODERS, open_encoder
 from ..layers.pretrained import fingerprint_of
-from ..media.contents import content_digest
 from ..media.file_lists import FileList
 from ..media.index import Skipped
+from ..media.recoloured import pixel_digest
 
 # %% ../../nbs/groupdiff/13b_reference.ipynb #33c25741
 Features = dict[str, NDArray[np.float32]]
@@ -67,7 +67,7 @@ def _best_available() -> str:
         return "dinov2-s"
     return "inception"
 
-# %% ../../nbs/groupdiff/13b_reference.ipynb #31f36e06
+# %% ../../nbs/groupdiff/13b_reference.ipynb #4c0327de
 def _cached_features(
     files: FileList, shape: Sequence[int], extractor: Extractor, cache_dir: Path | None
 ) -> tuple[Features, Skipped]:
@@ -87,7 +87,7 @@ def _cached_features(
             dict(zip(widths, np.split(values, np.cumsum([*widths.values()])[:-1], axis=1), strict=True)), failures
         )
 
-    key = {"images": content_digest(files, cache_dir, world.rank, world.size), "shape": list(shape)}
+    key = {"images": pixel_digest(files, cache_dir, world.rank, world.size), "shape": list(shape)}
     fields = {name: Field((width,)) for name, width in widths.items()}
     cache = ArrayCache("reference", key | {"extractor": extractor.fingerprint}, len(files), fields, 256, cache_dir)
     cache.build(compute, world.rank, world.size, "real images")

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['Clean', 'Source', 'to_clean', 'FolderSource', 'Survey', 'is_grey', 'survey', 'survey_dataset', 'DatasetSource']
 
-# %% ../../nbs/groupdiff/01a_sources.ipynb #7b79e86d
+# %% ../../nbs/groupdiff/01a_sources.ipynb #8d49e132
 import hashlib
-import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.errors import Unreadable, UserError
+from ..engine.own_datasets import seeded_globals
 from ..media.file_lists import FileList
 from ..media.images import center_crop, read_image, to_array
 
@@ -104,24 +104,10 @@ def survey(files: FileList, most: int = 128, largest_side: int = 32) -> Survey:
 
     return _survey(look, len(files), most, largest_side)
 
-# %% ../../nbs/groupdiff/01a_sources.ipynb #ab9d2184
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
-
-# %% ../../nbs/groupdiff/01a_sources.ipynb #c6a262e6
+# %% ../../nbs/groupdiff/01a_sources.ipynb #60750eed
 def _item(dataset: Any, index: int, seed: int = 0) -> tuple[Image.Image | Clean, int]:
     try:
-        with _seeded_globals(seed):
+        with seeded_globals(seed):
             item = dataset[index]
     except OSError as error:  # as Pillow raises for a damaged file
         raise Unreadable(f"item {index} of your dataset", str(error)) from error

@@ -33,11 +33,14 @@ def split_named(name: str) -> SplitName | None:
     """The split that the whole of `name` stands for."""
     return _SPELLINGS.get(name.lower())
 
-# %% ../../nbs/media/02c_index.ipynb #0a0b2a5c
+# %% ../../nbs/media/02c_index.ipynb #dc91ed63
+_JOINED = re.compile("^list|(list|set|split|file|image|img|video|clip|data|label|name)s?$")
+
+
 def split_in(*names: str) -> SplitName | None:
-    """The first split that a word of the `names` stands for."""
+    """The first split that a word of the `names` stands for, as in `val_0` and `testlist01`."""
     words = (word for name in names for word in re.findall("[a-z]+", name.lower()))
-    return next(filter(None, map(split_named, words)), None)
+    return next(filter(None, (split_named(_JOINED.sub("", word)) for word in words)), None)
 
 # %% ../../nbs/media/02c_index.ipynb #20baee80
 TRAIN, VAL, TEST, RESERVED, UNUSED = range(5)

@@ -59,15 +59,19 @@ def _unpack(payload: bytes) -> ImageRecord:
         raise ValueError("the record is too short for its labels")
     return ImageRecord(np.frombuffer(payload, "<f4", count or 1, 24 if count else 4), payload[24 + 4 * count :])
 
-# %% ../../nbs/media/07_recordio.ipynb #500ac292
-def _listed_offsets(index: Path) -> list[int]:
-    offsets = []
+# %% ../../nbs/media/07_recordio.ipynb #7592933e
+def _listed_offsets(index: Path) -> tuple[list[int], int | None]:
+    """The offsets, and the place of key 0 among them."""
+    offsets: list[int] = []
+    zero = None
     for number, line in lines_of(read_text(index)):
         cells = re.findall(r'[^\s,;"]+', line)
         if len(cells) != 2 or not cells[1].isdecimal() or len(cells[1]) > 18:
             raise UserError(f"{index}, line {number}: expected a key and a byte offset; delete it to do without")
+        if cells[0] == "0":
+            zero = len(offsets)
         offsets.append(int(cells[1]))
-    return offsets
+    return offsets, zero
 
 # %% ../../nbs/media/07_recordio.ipynb #850088d2
 def _found_offsets(path: Path) -> list[int]:
@@ -80,17 +84,36 @@ def _found_offsets(path: Path) -> list[int]:
                 return [*offsets, start]
     return offsets
 
-# %% ../../nbs/media/07_recordio.ipynb #df8428de
+# %% ../../nbs/media/07_recordio.ipynb #22b35ab7
+def _are_ranges(offsets: NDArray[np.int64], file_size: int) -> NDArray[np.bool_]:
+    starts = np.unique(np.append(offsets, file_size))
+    return np.isin(offsets, starts[:-1][np.diff(starts) == 40])
+
+# %% ../../nbs/media/07_recordio.ipynb #14c80d16
 class RecordFile:
-    """The records of one .rec file, in the order of its index."""
+    """The pictures of one .rec file, in the order of its index."""
 
     def __init__(self, path: Path) -> None:
         index = as_on_disk(path.with_suffix(".idx"))
         try:
-            offsets = _listed_offsets(index) if index.exists() else _found_offsets(path)
+            offsets, header = _listed_offsets(index) if index.exists() else (_found_offsets(path), None)
+            self.path, self.offsets = path, np.array(offsets, np.int64)
+            ranges = _are_ranges(self.offsets, path.stat().st_size)
         except OSError as error:
             raise Unreadable(path, f"cannot open the file: {error.strerror}") from error
-        self.path, self.offsets = path, np.array(offsets, np.int64)
+        if header is None and ranges.any():
+            header = int(ranges.argmax())
+        self.of_faces = header is not None and self._is_header(header)
+        if self.of_faces:
+            ranges[header] = True
+            self.offsets = self.offsets[~ranges]
+
+    def _is_header(self, number: int) -> bool:
+        try:
+            labels, image = self[number]
+        except Unreadable:
+            return False
+        return not image and len(labels) == 2 and bool(0 < labels[0] <= labels[1])
 
     def __len__(self) -> int:
         return len(self.offsets)

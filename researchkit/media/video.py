@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'Video', 'write_video']
 
-# %% ../../nbs/media/05b_video.ipynb #e5c58fd8
+# %% ../../nbs/media/05b_video.ipynb #3adb3ad2
 import itertools
 import os
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from av.video.stream import VideoStream
 from numpy.typing import ArrayLike, NDArray
 
 from ..core.errors import Unreadable, unknown_name
-from .video_index import VideoIndex, decode_numbered, index_video, open_stream
+from .colour import ColourSpace
+from .video_index import VideoIndex, check_matrix, decode_numbered, index_video, open_stream
 from .video_writing import write_video as write_video
 
 # %% ../../nbs/media/05b_video.ipynb #721a285e
@@ -105,7 +106,7 @@ def _index_of(source: Path | bytes, name: str) -> VideoIndex:
     status = source.stat()
     return _remembered_index(source, name, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-# %% ../../nbs/media/05b_video.ipynb #5b3a9063
+# %% ../../nbs/media/05b_video.ipynb #1b50a057
 _INTERPOLATIONS = {
     "nearest": Interpolation.POINT,
     "bilinear": Interpolation.BILINEAR,
@@ -120,7 +121,10 @@ def _to_rgb(scaler: VideoReformatter, frame: av.VideoFrame, height: int, width: 
         raise unknown_name("interpolation", interpolation, _INTERPOLATIONS)
     scaling = _INTERPOLATIONS[interpolation] | Interpolation.FULL_CHR_H_INT
     flags = None if (height, width) == (frame.height, frame.width) else scaling
-    return scaler.reformat(frame, width, height, "rgb24", interpolation=flags, threads=1).to_ndarray()
+    space = ColourSpace(frame.color_primaries, frame.color_trc)
+    layout = "rgb48le" if space.needs_conversion else "rgb24"
+    pixels: Any = scaler.reformat(frame, width, height, layout, interpolation=flags, threads=1).to_ndarray()
+    return space.to_srgb(pixels) if space.needs_conversion else pixels
 
 # %% ../../nbs/media/05b_video.ipynb #9f04ca2a
 def _frame_numbers(indices: ArrayLike, count: int) -> list[int]:
@@ -129,7 +133,7 @@ def _frame_numbers(indices: ArrayLike, count: int) -> list[int]:
         raise IndexError(f"the video has {count} frames, numbered from 0; got {numbers.min()} to {numbers.max()}")
     return [int(number) for number in numbers]
 
-# %% ../../nbs/media/05b_video.ipynb #34e2d198
+# %% ../../nbs/media/05b_video.ipynb #46310f58
 class Video:
     """A video file, or its bytes, as a sequence of upright RGB frames. Raises `Unreadable` with a reason."""
 
@@ -162,6 +166,7 @@ class Video:
         for seek in (True, False):
             with suppress(Unreadable):
                 for frame in _decode(self.source, self.name, self.index, frames[done:], export_motion, seek):
+                    check_matrix(frame, self.name)
                     done += 1
                     yield frame
             if done == len(frames):

@@ -6,7 +6,7 @@
 __all__ = ['survey', 'Split', 'Data', 'hold_out', 'Found', 'open_scenes', 'require_scenes', 'clip_sampler', 'open_data',
            'ClipFeed']
 
-# %% ../../nbs/views/10_data.ipynb #e54d65f6
+# %% ../../nbs/views/10_data.ipynb #1445c74b
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed, Row, Sample
+from ..engine.own_datasets import item_of
 from ..engine.plans import BlockShuffled, OnePass, Shuffled, limited
 from ..engine.runs.trained import limited_splits, split_for_run
 from ..engine.world import World
@@ -167,9 +168,9 @@ def require_scenes(data: Data, split: str, paths: Sequence[Path]) -> Split:
         raise UserError(f"{where} has no {split} scenes; {remedy}")
     return data.splits[split]
 
-# %% ../../nbs/views/10_data.ipynb #8e4b6b80
+# %% ../../nbs/views/10_data.ipynb #847eefb6
 def _given_scene(dataset: Any, row: int) -> Scene:
-    item = dataset[row]
+    item = item_of(dataset, row)
     return item if isinstance(item, Scene) else Arrays(item, f"scene {row} of your dataset")
 
 
