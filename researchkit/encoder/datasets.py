@@ -6,7 +6,7 @@
 __all__ = ['OpenSet', 'Candidate', 'sets_of', 'splits_of', 'candidates_of', 'leaving_out', 'require_labels', 'apportion',
            'with_limit', 'paths_of', 'find_candidates', 'find_sets', 'open_sets']
 
-# %% ../../nbs/encoder/12_datasets.ipynb #c0863cb9
+# %% ../../nbs/encoder/12_datasets.ipynb #c548beaf
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,14 +17,12 @@ import numpy as np
 from ..core.errors import UserError
 from ..core.randomness import keyed_rng
 from .config import DataSet, EncoderConfig
-from .listings import Listing, Reading, list_data, list_items
-from .lists import MEDIA_SUFFIXES
+from .listings import Listing, Reading, list_data, list_items, list_with_validation
 from .patches import Indices
 from .stores import Samples
 from ..engine.plans import limited
 from ..engine.runs.trained import split_for_run
 from ..engine.world import World
-from ..media.images import suffixes_for
 from ..media.index import SPLITS, TEST, TRAIN, UNUSED, VAL, SampleIndex, Splits, join, with_validation
 from ..media.outputs import refuse_inside_data
 
@@ -228,13 +226,13 @@ def paths_of(paths: tuple[Path, ...] | Path) -> tuple[Path, ...]:
     """An entry's one or several paths."""
     return (paths,) if isinstance(paths, Path) else paths
 
-# %% ../../nbs/encoder/12_datasets.ipynb #79c3b971
+# %% ../../nbs/encoder/12_datasets.ipynb #3649ec19
 def find_candidates(config: EncoderConfig, world: World, dataset: Any = None) -> list[list[Candidate]]:
     """Those of each entry of a run's data, with a user's own `dataset` in place of `data`."""
     if config.synthetic and (config.data or config.datasets):
         raise UserError("synthetic data replaces all other; drop either --synthetic or the data")
     items = _noise(config.synthetic) if config.synthetic else dataset
-    suffixes, found = suffixes_for(config.reader_version, MEDIA_SUFFIXES), []
+    found = []
     for entry in map(
         config.completed, config.datasets or [DataSet(name="", data=config.data, val_data=config.val_data)]
     ):
@@ -243,9 +241,12 @@ def find_candidates(config: EncoderConfig, world: World, dataset: Any = None) ->
             raise UserError(f"{entry.name or 'the run'} has no data; give folders, lists, shards or RecordIO files")
         for written in filter(None, (config.out, config.cache_dir)):
             refuse_inside_data(written, data + val_data)
-        reading = Reading(entry.classes, entry.labels != "clusters", config.cache_dir, world, suffixes)
-        listings = list_data(data, reading) if items is None else [list_items(items, reading)]
-        found.append(list(candidates_of(entry, listings, list_data(val_data, reading) if val_data else [])))
+        reading = Reading(entry.classes, entry.labels != "clusters", config.cache_dir, world, config.reader_version)
+        if items is None:
+            listings, validation = list_with_validation(data, val_data, reading)
+        else:
+            listings, validation = [list_items(items, reading)], list_data(val_data, reading) if val_data else []
+        found.append(list(candidates_of(entry, listings, validation)))
     return found
 
 # %% ../../nbs/encoder/12_datasets.ipynb #7220b169

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Answer', 'evaluate']
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #036559a7
+# %% ../../nbs/encoder/20_evaluation.ipynb #1203cb3e
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ from researchkit.encoder.datasets import (
 )
 from .embedder import Embedder
 from .inputs import codec_tokens, frame_tokens, image_tokens
-from .listings import Reading, list_data
+from .listings import Reading, list_with_validation
 from .patches import Indices, Tokens
 from .preparation import score_cache, with_failures
 from .probes import knn_labels, train_probe
@@ -221,13 +221,13 @@ def _judged(model: Embedder, sets: Sequence[OpenSet], options: EvalOptions, worl
     )
     return Scores(scores, protocol, len(answers), sorted(skipped.items()), Answer._fields, table)
 
-# %% ../../nbs/encoder/20_evaluation.ipynb #7b6f8412
+# %% ../../nbs/encoder/20_evaluation.ipynb #6a1082bd
 def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, Any]:
     """The scores, as JSON values. All processes call this together."""
     if not options.data:
         raise UserError("eval needs labelled data; give --data PATH")
     reading = Reading(cache_dir=options.cache_dir, world=world)
-    listings = [list_data(paths, reading) if paths else [] for paths in (options.data, options.val_data)]
+    listings = list_with_validation(options.data, options.val_data, reading)
     candidates = list(candidates_of(DataSet(name=""), *listings))
     index = join([one.sample_index(options.cache_dir) for one in candidates])
     share = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share

@@ -129,7 +129,33 @@ def _is_table(path: Path, above: Sequence[str], first: str) -> bool:
         return True
     return path.suffix.lower() in (".csv", ".tsv") and (bool(re.search("[,;\t]", first)) or not _spaced(first))
 
-# %% ../../nbs/encoder/11_lists.ipynb #e908afb5
+# %% ../../nbs/encoder/11_lists.ipynb #bb26c817
+def _with_home(entries: list[Entry], folder: Path) -> list[Entry]:
+    """The entries below the one folder near `folder` that has the files, if `folder` itself has none."""
+    some = entries[:: len(entries) // 8 + 1]
+    if any(os.path.exists(entry.path) or os.path.isabs(entry.written) for entry in some):
+        return entries
+    folder = folder.absolute()
+    near = {folder.parent, *folder.parent.glob("*/"), *folder.glob("*/")}
+    homes = [home for home in near if all(os.path.isfile(listed_path(entry.written, home)) for entry in some)]
+    if len(homes) != 1:
+        return entries
+    return [entry._replace(path=listed_path(entry.written, homes[0])) for entry in entries]
+
+# %% ../../nbs/encoder/11_lists.ipynb #ed3fcf21
+def _as_hmdb(path: Path, entries: list[Entry]) -> list[Entry]:
+    named = re.fullmatch(r"(.+)_test_split\d", path.stem, re.IGNORECASE)
+    splits = {"0": "", "1": "train", "2": "test"}
+    if not named or any(" ".join(entry.labels) not in splits or "/" in entry.written for entry in entries):
+        return entries
+    action, kept = named[1], []
+    for entry in entries:
+        if split := splits[entry.labels[0]]:
+            written = entry.written if os.path.exists(entry.path) else f"{action}/{entry.written}"
+            kept.append(Entry(entry.line, written, listed_path(written, path.parent), [action], split=split))
+    return kept
+
+# %% ../../nbs/encoder/11_lists.ipynb #f10f74c2
 def read_list(path: Path) -> list[Entry]:
     """The entries of a list of either kind."""
     lines = list(lines_of(read_text(path)))
@@ -137,6 +163,7 @@ def read_list(path: Path) -> list[Entry]:
     start = _first_entry(top)
     tabular = bool(top) and _is_table(path, top[:start], top[start])
     entries = _table_entries(path) if tabular else _spaced_entries(path, lines[start:])
+    entries = _with_home(_as_hmdb(path, entries), path.parent)
     if not entries:
         raise UserError(f"{path} lists no files")
     for entry in entries:

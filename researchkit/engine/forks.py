@@ -100,7 +100,11 @@ class Shifted:
     def __call__(self, step: int) -> Plan:
         return self.sampler(max(step + self.offset, 0))
 
-# %% ../../nbs/engine/12c_forks.ipynb #6e941f1a
+# %% ../../nbs/engine/12c_forks.ipynb #fb926fa0
+def _rows(weight: Any) -> tuple[int, ...]:
+    return (weight.total_rows,) if hasattr(weight, "total_rows") else tuple(weight.shape[:1])
+
+# %% ../../nbs/engine/12c_forks.ipynb #ae489b53
 def forked_state(
     parent: Checkpoint, config: TrainConfig, about: Mapping[str, Any], own: State
 ) -> tuple[State, list[str]]:
@@ -116,6 +120,13 @@ def forked_state(
     def beside_model(name: str) -> bool:
         return name.startswith("weights/") and not name.startswith("weights/model.")
 
+    resized = [
+        name for name in own if beside_model(name) and _rows(stored.get(name, own[name])) != _rows(own[name])
+    ]
+    for name in resized:  # such as a head for other classes, whose rows would mean something else
+        of_it = f"optimizer/{name.removeprefix('weights/')}/"
+        stored = {key: value for key, value in stored.items() if key != name and not key.startswith(of_it)}
+        reset.add(name.removeprefix("weights/"))
     state = {name: value for name, value in own.items() if beside_model(name)}
     state |= {name: value for name, value in stored.items() if name in own or not beside_model(name)}
     changes = [change for change in config.differences(before["config"]) if not change.startswith("data_offset")]

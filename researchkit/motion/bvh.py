@@ -24,7 +24,7 @@ from ..core.text import read_text
 from .rotations import Array, axis_named, from_rotvec, unit
 from .skeleton import JOINTS, PARENTS, Poses, bones_of, forward_kinematics
 
-# %% ../../nbs/motion/08_bvh.ipynb #e959131d
+# %% ../../nbs/motion/08_bvh.ipynb #3bf2e52d
 @dataclass(frozen=True)
 class Bvh:
     """A file's contents, in its own units and axes."""
@@ -54,6 +54,11 @@ class Bvh:
             elif channel.endswith("rotation"):
                 rotations[:, joint] @= from_rotvec(np.radians(column)[:, None] * axis_named(channel[0]))
         return forward_kinematics(self.parents, offsets, rotations)
+
+    def ancestors(self, joint: int) -> list[int]:
+        """From the root down to the joint's parent."""
+        parent = self.parents[joint]
+        return [] if parent < 0 else [*self.ancestors(parent), parent]
 
     def rest(self) -> Array:
         """The positions [J, 3] with no rotation."""

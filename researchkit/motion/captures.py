@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNITS', 'guess_unit', 'guess_up', 'starts_with_jump', 'Capture', 'CaptureReader']
 
-# %% ../../nbs/motion/11_captures.ipynb #ba20f595
+# %% ../../nbs/motion/11_captures.ipynb #b87ceea1
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from ..core.errors import Unreadable, UserError
 from ..core.limits import MAX_MOTION_FRAMES, over_limit
 from .bvh import read_bvh
 from .features import encode
-from .joint_maps import JointMap, map_joints
-from .rotations import UP, Array, axis_named, shortest_arc, turned
+from .joint_maps import handedness, map_joints
+from .joint_names import JointMap
+from .rotations import UP, Array, axis_named, shortest_arc, turned, unit
 from .skeleton import BONE_LENGTHS, JOINTS, T_POSE, bones_of, leg_length, resample
 from .smpl import read_array, read_smpl
 
@@ -29,20 +30,56 @@ def guess_unit(joints: Array) -> str:
     ratio = leg_length(joints) / BONE_LENGTHS[[5, 8]].sum()
     return min(UNITS, key=lambda name: abs(np.log(ratio * UNITS[name])))
 
-# %% ../../nbs/motion/11_captures.ipynb #88ab928b
+# %% ../../nbs/motion/11_captures.ipynb #4c777354
 def _lean(joints: Array) -> str:
     direction = (joints[..., 12, :] - joints[..., 7:9, :].mean(-2)).reshape(-1, 3).mean(0)
-    return "-" * int(direction[np.abs(direction).argmax()] < 0) + "xyz"[np.abs(direction).argmax()]
+    axis = np.abs(direction).argmax()
+    return ("-" if direction[axis] < 0 else "") + "xyz"[axis]
 
+# %% ../../nbs/motion/11_captures.ipynb #5cc851b9
+def _on_feet(joints: Array, axis: str) -> Array:
+    """For each frame, whether a foot is the lowest part along `axis`, about level, and well below the pelvis."""
+    heights = joints @ axis_named(axis)
+    lowest = heights[:, 10:12] < heights.min(1, keepdims=True) + 0.1
+    slope = unit(joints[:, 10:12] - joints[:, 7:9]) @ axis_named(axis)
+    beneath = heights[:, :1] - heights[:, 7:9] > 0.3
+    return np.asarray((lowest & (-0.85 < slope) & (slope < 0.3) & beneath).any(1))
 
+# %% ../../nbs/motion/11_captures.ipynb #f368c5e6
+def _lies_on_zero(heights: Array) -> bool:
+    """Whether the pelvis is above zero, while the legs and the upper body both stay in touch with it."""
+    lower, upper = heights[:, [0, 1, 2, 4, 5, 7, 8, 10, 11]].min(1), heights[:, 12:].min(1)
+    floor = np.minimum(lower, upper)
+    steady = np.ptp(np.quantile(floor, [0.1, 0.9])) < 0.06
+    touching = np.median(floor) > -0.06 and np.median(np.maximum(lower, upper)) < 0.25
+    return bool(steady and touching and np.median(heights[:, 0]) > 0.06)
+
+# %% ../../nbs/motion/11_captures.ipynb #4087e45a
 def guess_up(joints: Array, customary: str) -> str:
     """The axis that points up in `joints` [T, 22, 3], such as `y` or `-z`."""
+    posture = _lean(joints)
+    if posture == customary:
+        return posture
+    joints = joints / leg_length(joints)
+    if np.ptp((joints @ axis_named(customary)).min(1)) > 0.6:
+        return posture
+    straight = unit(joints[:, 12] - joints[:, 7:9].mean(1)) @ axis_named(customary) > 0.9
+    if (straight & _on_feet(joints, customary)).mean() > 0.03:
+        return customary
+    floor_by_posture = (joints @ axis_named(posture)).min(1)
+    lies_on_zero = _lies_on_zero(joints @ axis_named(customary))
+    if _on_feet(joints, posture).mean() < 0.25:
+        stands_on_zero = np.abs(floor_by_posture).max() < 0.25
+        return posture if stands_on_zero and not lies_on_zero else customary
+    travel = np.linalg.norm(np.ptp(np.cross(joints[:, 0], axis_named(posture)), axis=0))
+    return customary if lies_on_zero and travel < 1 and abs(np.median(floor_by_posture)) > 0.25 else posture
 
-    def on_floor(axis: str) -> bool:
+# %% ../../nbs/motion/11_captures.ipynb #ea18359c
+def _up_by_origin(joints: Array, customary: str) -> str:
+    def on_zero(axis: str) -> bool:
         return bool(abs(np.median((joints @ axis_named(axis)).min(1))) < 0.25 * leg_length(joints))
 
-    posture = _lean(joints)
-    return customary if on_floor(customary) and not on_floor(posture) else posture
+    return customary if on_zero(customary) and not on_zero(_lean(joints)) else _lean(joints)
 
 # %% ../../nbs/motion/11_captures.ipynb #49968525
 def starts_with_jump(joints: Array) -> bool:
@@ -50,7 +87,7 @@ def starts_with_jump(joints: Array) -> bool:
     steps = np.linalg.norm(np.diff(joints[:6], axis=0), axis=-1).mean(1)
     return len(steps) > 1 and bool(steps[0] > max(0.1, 5 * steps[1:].max()))
 
-# %% ../../nbs/motion/11_captures.ipynb #44a50f07
+# %% ../../nbs/motion/11_captures.ipynb #3dcdc1e3
 @dataclass(frozen=True)
 class Capture:
     """A body, and what was found out about its file."""
@@ -59,13 +96,15 @@ class Capture:
     fps: float
     unit: str
     up: str
+    mirrored: bool = False
+    misread: str = ""  # what 0.1.0 got wrong in this file
 
     @property
     def height(self) -> float:
         """Roughly the performer's: along the bones from the ankle to the neck, plus a fifth for foot and head."""
         return 1.2 * float(np.linalg.norm(bones_of(self.joints[0])[[2, 5, 8, 3, 6, 9, 12]], axis=-1).sum())
 
-# %% ../../nbs/motion/11_captures.ipynb #bb542f55
+# %% ../../nbs/motion/11_captures.ipynb #98301ade
 @dataclass(frozen=True)
 class CaptureReader:
     """How BVH files, SMPL .npz files and .npy files of joints become features."""
@@ -76,24 +115,26 @@ class CaptureReader:
     up: str | None = None  # by default guessed for each file
     rest: Array = field(default_factory=T_POSE.copy)  # for SMPL files
 
-    def _raw(self, path: Path) -> tuple[Array, float, str]:
+    def _raw(self, path: Path) -> tuple[Array, float, str, bool]:
+        """The joints, their rate, the customary up axis, and whether the shape overruled a joint's name."""
         if path.suffix.lower() == ".npz":
             poses, fps = read_smpl(path, self.rest)
-            return poses.joints(), fps, "z"
+            return poses.joints(), fps, "z", False
         if path.suffix.lower() == ".npy":
             if (joints := read_array(path)).shape[1:] != (22, 3) or not len(joints):
                 raise Unreadable(path, f"expected joints [frames, 22, 3], not {list(joints.shape)}")
-            return joints.astype(float), self.fps, "y"
-        points = (rig := read_bvh(path)).positions()
+            return joints.astype(float), self.fps, "y", False
+        rig = read_bvh(path)
+        points = rig.positions()
         try:
-            weights = map_joints(rig, points, self.joint_map)
+            weights, against_names = map_joints(rig, points, self.joint_map)
         except UserError as error:
             raise Unreadable(path, str(error)) from error
-        return weights @ points, rig.fps, "z" if _lean(weights @ rig.rest()) == "z" else "y"
+        return weights @ points, rig.fps, "z" if _lean(weights @ rig.rest()) == "z" else "y", against_names
 
     def read(self, path: Path) -> Capture:
         """The body in a file."""
-        joints, fps, customary = self._raw(path)
+        joints, fps, customary, against_names = self._raw(path)
         if len(joints) * self.fps / fps > MAX_MOTION_FRAMES:
             raise Unreadable(path, over_limit(f"frames at {self.fps:g} a second", MAX_MOTION_FRAMES, "cut it up"))
         if not np.abs(joints).max() < 1e15:
@@ -103,11 +144,20 @@ class CaptureReader:
             name for name, size in zip(JOINTS[1:], lengths[1:], strict=True) if size <= 1e-5 * lengths.max()
         ]:
             raise Unreadable(path, f"the bone that ends at {flat[0]} has no length; check --joint-map or the file")
-        unit = guess_unit(joints)
-        joints = joints * UNITS[unit]
+        units = guess_unit(joints)
+        joints = joints * UNITS[units]
         joints = joints[int(starts_with_jump(joints)) :]
         up = self.up or guess_up(joints, customary)
-        return Capture(turned(shortest_arc(axis_named(up), UP), joints), fps, unit, up)
+        mirrored = handedness(joints) < -0.25
+        faults = {
+            "other joints were taken for the limbs": against_names,
+            "the body was not stood upright": up != (self.up or _up_by_origin(joints, customary)),
+            "a mirror image was taken for the body": mirrored,
+        }
+        joints = turned(shortest_arc(axis_named(up), UP), joints)
+        if mirrored:
+            joints = joints * [-1, 1, 1]
+        return Capture(joints, fps, units, up, mirrored, " and ".join(fault for fault in faults if faults[fault]))
 
     def encode(self, capture: Capture) -> Array:
         """Its humanml3d263 features."""

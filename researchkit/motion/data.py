@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Entry', 'Split', 'Data', 'open_splits', 'open_data', 'Statistics', 'statistics_of']
 
-# %% ../../nbs/motion/26_data.ipynb #9e4019ac
+# %% ../../nbs/motion/26_data.ipynb #2cfa78e6
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from ..engine.world import World
 from ..media.fingerprints import Contents, Indices
 from ..media.index import SPLITS, TRAIN, VAL, Mask, SampleIndex, Splits, with_validation
 from ..media.paths import as_on_disk
-from .captions import Caption, Reading, Skipped, readings_of, span_problem
+from .captions import Reading, Skipped, readings_of, span_problem
 from .catalogue import Clip, files_of, find_clips, hold_out, index_of
 from .config import DataSettings, MotionConfig
 from .decoding import LAYOUTS, layout_with
@@ -34,7 +34,7 @@ from .rotations import Array
 from .smpl import read_array
 from .store import HeldStore, Store, capture_reader
 
-# %% ../../nbs/motion/26_data.ipynb #3bd4e76e
+# %% ../../nbs/motion/26_data.ipynb #4cd5b28f
 class Entry(NamedTuple):
     """A usable clip."""
 
@@ -61,6 +61,13 @@ class Split:
     def limited(self, limit: int | None) -> "Split":
         """A fixed subset of at most `limit` clips."""
         return replace(self, entries=[self.entries[number] for number in limited(len(self), limit)])
+
+    def misread(self) -> Skipped:
+        """The captures that 0.1.0 read wrongly, each with the fault."""
+        if isinstance(self.store, HeldStore):
+            return []
+        paths = [entry.clip.path for entry in self.entries if self.store.misread[entry.row]]
+        return [(str(path), self.store.reader.read(path).misread) for path in paths]
 
     def identity(self) -> dict[str, Any]:
         """JSON values that change with the data, but not with its place."""
@@ -143,22 +150,17 @@ def open_splits(clips: dict[str, list[Clip]], settings: DataSettings, cache_dir:
 def _every_nth(index: SampleIndex, rows: Indices, share: float) -> Mask:
     return np.array([int((place + 1) * share) > int(place * share) for place in range(len(rows))], bool)
 
-# %% ../../nbs/motion/26_data.ipynb #7e9389d3
+# %% ../../nbs/motion/26_data.ipynb #0364c949
 def _held(dataset: Any, config: MotionConfig) -> Data:
-    arrays, clips = [], []
-    for number in limited(len(dataset), config.limit).tolist():
-        pair = dataset[number]
-        if not isinstance(pair, tuple | list) or len(pair) != 2 or np.ndim(pair[0]) != 2 or not len(pair[1]):
-            raise UserError(
-                f"item {number} of the dataset should be a pair of features [T, channels] and a caption"
-            )
-        captions = tuple(Caption(str(text)) for text in ([pair[1]] if isinstance(pair[1], str) else pair[1]))
-        arrays.append(np.asarray(pair[0], np.float32))
-        clips.append(Clip(str(number), Path(f"dataset[{number}]"), captions, folder=Path("dataset")))
-    settled = _settled(config, [store := HeldStore(arrays)])
+    store = HeldStore(dataset, limited(len(dataset), config.limit).tolist())
+    clips = [
+        Clip(str(number), Path(f"dataset[{number}]"), captions, folder=Path("dataset"))
+        for number, captions in zip(store.numbers, store.captions, strict=True)
+    ]
+    settled = _settled(config, [store])
     whole = _usable(clips, store, config.updated(settled))
     names = [str(entry.clip.path) for entry in whole.entries].__getitem__
-    contents = Contents.of([hashlib.sha256(arrays[entry.row].tobytes()).digest() for entry in whole.entries])
+    contents = Contents.of([hashlib.sha256(store.arrays[entry.row].tobytes()).digest() for entry in whole.entries])
     index = SampleIndex.of(names, names, np.full(len(whole), TRAIN), contents)
     divided = split_for_run(index, config, config.val_share, _every_nth)
     splits = {

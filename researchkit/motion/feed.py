@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Crop', 'draw_crop', 'spliced', 'Balanced', 'MotionFeed']
 
-# %% ../../nbs/motion/27_feed.ipynb #3f760392
+# %% ../../nbs/motion/27_feed.ipynb #bc24660a
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,9 @@ from .data import Split
 from .decoding import LAYOUTS
 from .packing import Packed, draw_clocks, pack
 from .rotations import Array
+from .store import HeldStore
 
-# %% ../../nbs/motion/27_feed.ipynb #7dcc3238
+# %% ../../nbs/motion/27_feed.ipynb #08a297d7
 @dataclass(frozen=True)
 class Crop:
     """Frames with their prompts."""
@@ -35,13 +38,17 @@ class Crop:
 
 def draw_crop(split: Split, number: int, longest: int, rng: np.random.Generator) -> Crop:
     """At most `longest` frames of a clip."""
-    readings = split.entries[number].readings
+    _, row, readings = split.entries[number]
+    read: Callable[[slice], Array] = partial(split.store.features, row)
+    if isinstance(split.store, HeldStore):
+        drawn, captions = split.store.item(row)
+        read = drawn.__getitem__
+        readings = [Reading(0, ((caption.text, len(drawn)),)) for caption in captions]
     reading = readings[rng.integers(len(readings))]
     frames = min(reading.frames, longest)
     skip = int(rng.integers(reading.frames - frames + 1))
     start = reading.start + skip
-    features = split.store.features(split.entries[number].row, slice(start, start + frames))
-    return Crop(features, reading.prompts(skip, frames), reading)
+    return Crop(read(slice(start, start + frames)), reading.prompts(skip, frames), reading)
 
 # %% ../../nbs/motion/27_feed.ipynb #bb64892a
 def spliced(first: Crop, second: Crop, longest: int, fade: int, rng: np.random.Generator) -> Crop:

@@ -33,7 +33,7 @@ def clips_picture(clips: Iterable[tuple[Array, Iterable[str]]], rest: Array) -> 
     ]
     return labelled_rows([row for row, _ in rows], [words or "(no text)" for _, words in rows])
 
-# %% ../../nbs/motion/33_inspection.ipynb #b3e436f5
+# %% ../../nbs/motion/33_inspection.ipynb #0af7a9da
 def _capture_facts(splits: Iterable[Split]) -> dict[str, Any]:
     captures = [
         split.store.reader.read(entry.clip.path)
@@ -45,7 +45,10 @@ def _capture_facts(splits: Iterable[Split]) -> dict[str, Any]:
         return {}
     counted = {"units": "unit", "up_axes": "up", "capture_rates": "fps"}
     facts = {name: dict(Counter(str(getattr(one, field)) for one in captures)) for name, field in counted.items()}
-    return facts | {"body_height": spread([capture.height for capture in captures])}
+    return facts | {
+        "mirrored": sum(capture.mirrored for capture in captures),
+        "body_height": spread([capture.height for capture in captures]),
+    }
 
 
 def inspect_data(data: Data, rest: Array) -> Inspection:

@@ -119,7 +119,7 @@ class _Swappable(Denoising):
         terms, clips = super().forward(micro_batch), micro_batch["samples"]
         return with_metrics(terms, self.metrics, clips["weight"], *self.judged, clips["scored"])
 
-# %% ../../nbs/motion/35_recipe.ipynb #4cc228e6
+# %% ../../nbs/motion/35_recipe.ipynb #ec3061d5
 class _MotionData(Recipe[MotionConfig]):
     def __init__(self, config: MotionConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
@@ -138,6 +138,9 @@ class _MotionData(Recipe[MotionConfig]):
 
     def sample_splits(self) -> Splits | None:
         return self.data.sample_splits
+
+    def misread(self) -> Skipped:
+        return [item for split in self.data.splits.values() for item in split.misread()]
 
     def left_out(self) -> Skipped:
         return self.data.skipped

@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = ['capture_reader', 'read_features', 'Store', 'HeldStore']
 
-# %% ../../nbs/motion/25_store.ipynb #8d91c0b4
+# %% ../../nbs/motion/25_store.ipynb #c81cc216
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..core.caches import ArrayCache, Chunk, Field
 from ..core.errors import Unreadable, UserError
+from ..engine.own_datasets import item_of
 from ..engine.world import World
 from ..media.arrays import read_npy
 from ..media.contents import stamp_of
-from .captures import CaptureReader
+from .captions import Caption
+from .captures import Capture, CaptureReader
 from .catalogue import Clip, files_of
 from .config import DataSettings
-from .joint_maps import read_joint_map
+from .joint_names import read_joint_map
 from .outputs import write_array
 from .rotations import Array
 from .skeleton import T_POSE
 from .smpl import read_array, read_rest
 
-# %% ../../nbs/motion/25_store.ipynb #3665b02c
+# %% ../../nbs/motion/25_store.ipynb #69a8d73e
 def capture_reader(settings: DataSettings) -> CaptureReader:
     """The reader that the settings describe."""
     joint_map = read_joint_map(settings.joint_map) if settings.joint_map else {}
@@ -34,36 +37,38 @@ def capture_reader(settings: DataSettings) -> CaptureReader:
     return CaptureReader(settings.fps or 20.0, settings.corrected, joint_map, settings.up_axis, rest)
 
 
-def read_features(path: Path, reader: CaptureReader) -> tuple[Array, bool]:
-    """Float32 features [T, channels] of any motion file, and whether they had to be computed."""
+def read_features(path: Path, reader: CaptureReader) -> tuple[Array, Capture | None]:
+    """Float32 features [T, channels] of any motion file, and the capture if they had to be computed."""
     if path.suffix.lower() == ".npy" and (array := read_array(path)).ndim == 2:
-        return array.astype(np.float32), False
-    return reader.encode(reader.read(path)), True
+        return array.astype(np.float32), None
+    capture = reader.read(path)
+    return reader.encode(capture), capture
 
-# %% ../../nbs/motion/25_store.ipynb #45809f26
+# %% ../../nbs/motion/25_store.ipynb #adcd25bc
 class Store:
     """The features of some clips."""
 
     def __init__(self, clips: Sequence[Clip], reader: CaptureReader, cache_dir: Path | None, world: World) -> None:
         self.paths, self.reader, self.cache_dir = [clip.path for clip in clips], reader, cache_dir
         settings = vars(reader) | {"rest": reader.rest.tolist()}
-        self.key = {"files": stamp_of(files_of(clips)), "reader": settings, "encoding": 1}
-        self.cache = ArrayCache("motions", self.key, len(clips), {"shape": Field((3,), "int64")}, 32, cache_dir)
+        self.key = {"files": stamp_of(files_of(clips)), "reader": settings, "encoding": 2}
+        self.cache = ArrayCache("motions", self.key, len(clips), {"shape": Field((4,), "int64")}, 32, cache_dir)
         label = "reading motions" if len(clips) > 64 else None
         world.together(lambda: self.cache.build(self._survey, world.rank, world.size, label))
-        self.frames, self.channels, self.encoded = self.cache.read("shape", range(len(clips))).T
+        self.frames, self.channels, self.encoded, self.misread = self.cache.read("shape", range(len(clips))).T
         self.failures = self.cache.failures()
 
     def _survey(self, rows: range) -> Chunk:
-        shapes, failures = np.zeros((len(rows), 3), np.int64), {}
+        shapes, failures = np.zeros((len(rows), 4), np.int64), {}
         for row, shape in zip(rows, shapes, strict=True):
             try:
-                features, encoded = read_features(self.paths[row], self.reader)
+                features, capture = read_features(self.paths[row], self.reader)
             except Unreadable as error:
                 failures[row] = error.reason
                 continue
-            shape[:] = *features.shape, encoded
-            if encoded:
+            shape[:2] = features.shape
+            if capture:
+                shape[2:] = True, bool(capture.misread)
                 self._keep(row, features)
         return Chunk({"shape": shapes}, failures)
 
@@ -80,19 +85,22 @@ class Store:
                 chosen = np.array(mapped[frames], np.float32)
                 if np.isfinite(chosen).all():
                     return chosen
-        features, encoded = read_features(self.paths[row], self.reader)
+        features, capture = read_features(self.paths[row], self.reader)
         if features.shape != shape:
             raise Unreadable(self.paths[row], "the file has changed since the run began")
-        if encoded:
+        if capture:
             self._keep(row, features)
         return features[frames]
 
-# %% ../../nbs/motion/25_store.ipynb #1a4ae08c
+# %% ../../nbs/motion/25_store.ipynb #fd395c3a
 class HeldStore:
     """The features of clips that are in memory."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
+    def __init__(self, dataset: Any, numbers: Sequence[int]) -> None:
+        self.dataset, self.numbers = dataset, numbers
+        items = [self.item(row) for row in range(len(numbers))]
+        arrays = self.arrays = [features for features, _ in items]
+        self.captions = [captions for _, captions in items]
         self.frames, self.channels = np.array([array.shape for array in arrays], np.int64).reshape(-1, 2).T
         self.failures = {
             row: "it has NaN or infinity" for row, one in enumerate(arrays) if not np.isfinite(one).all()
@@ -101,3 +109,13 @@ class HeldStore:
     def features(self, row: int, frames: slice = slice(None)) -> Array:
         """Of one clip, or of some of its `frames`, [T, channels]."""
         return self.arrays[row][frames]
+
+    def item(self, row: int) -> tuple[Array, tuple[Caption, ...]]:
+        """A clip's features and captions, as the data set gives them now."""
+        pair = item_of(self.dataset, self.numbers[row])
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or np.ndim(pair[0]) != 2 or not len(pair[1]):
+            raise UserError(
+                f"item {self.numbers[row]} of the dataset should be a pair of features [T, channels] and a caption"
+            )
+        texts = [pair[1]] if isinstance(pair[1], str) else pair[1]
+        return np.asarray(pair[0], np.float32), tuple(Caption(str(text)) for text in texts)

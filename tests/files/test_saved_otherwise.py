@@ -26,7 +26,7 @@ from researchkit.groupdiff.original_cache import OriginalCache, is_original_cach
 from researchkit.media.shards import ShardWriter
 from researchkit.motion.catalogue import find_clips
 from researchkit.motion.config import DataSettings
-from researchkit.motion.joint_maps import read_joint_map
+from researchkit.motion.joint_names import read_joint_map
 from researchkit.motion.smpl import read_rest
 from researchkit.views.camera_files import read_index, true_poses
 from researchkit.views.catalogue import find_scenes
