@@ -80,6 +80,21 @@ class Case:
         return contents(out)
 
 
+def trained_cases(run):
+    """A fixture of each recipe's example, trained with the settings `run`."""
+
+    @pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
+    def case(request, tmp_path_factory):
+        folder = tmp_path_factory.mktemp(request.param)
+        example = find_recipe(request.param).example(folder / "data")
+        (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | run))
+        case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
+        case.learner(case.reference).run()
+        return case
+
+    return case
+
+
 FROM_SHARDS = [pytest.param("grasp-shards", marks=pytest.mark.slow)]  # the example, as `prepare` packs it
 
 
@@ -381,7 +396,7 @@ def test_moved_data_resumes_and_changed_data_does_not(case, tmp_path):
     assert max(losses(run)) == STEPS + 1
     refused = cli(*case.train(run, "--steps", STEPS + 2, "--limit", 17, "--lr", 0.123, data=data))
     assert refused.status == 2 and "now has 17" in refused.err and "is now 0.123" in refused.err
-    for file in sorted(path for path in data.rglob("[!.]*") if path.is_file())[1::7]:
+    for file in sorted(path for path in data.rglob("[!.]*") if path.is_file() and path.suffix != ".csv")[1::7]:
         file.unlink()
     refused = cli(*case.train(run, "--steps", STEPS + 2, data=data))
     assert refused.status == 2 and re.search("cannot resume .*the (train|val) data", refused.err), refused.err

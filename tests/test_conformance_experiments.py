@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import shutil
-from importlib.metadata import entry_points
 
 import own_parts
 import pytest
@@ -13,7 +12,7 @@ import yaml
 from safetensors.torch import load_file
 from small_models import save_autoencoder, save_image_encoder, save_text_encoder
 from support import assert_identical, cli, column, contents, final_tensors, losses, succeed
-from test_conformance import Case
+from test_conformance import trained_cases
 
 import researchkit as rk
 from researchkit.engine.forks import Shifted
@@ -24,14 +23,7 @@ RUN |= {"ema_decay": 0.5, "schedule": "cosine", "keep_best": ["val/loss"]}
 BRIEF = {"steps": 2, "eval_every": 0}
 
 
-@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
-def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    example = find_recipe(request.param).example(folder / "data")
-    (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
-    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
-    case.learner(case.reference).run()
-    return case
+case = trained_cases(RUN)
 
 
 def weights(run):

@@ -4,14 +4,12 @@ import importlib
 import shutil
 import sys
 import uuid
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import own_parts
 import pytest
-import yaml
 from support import cli, contents, succeed
-from test_conformance import Case
+from test_conformance import trained_cases
 
 import researchkit as rk
 from researchkit.engine.recipe import find_recipe
@@ -19,14 +17,7 @@ from researchkit.engine.recipe import find_recipe
 RUN = {"preset": "tiny", "steps": 1, "log_every": 1, "eval_every": 0, "device": "cpu"}
 
 
-@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
-def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    example = find_recipe(request.param).example(folder / "data")
-    (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
-    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
-    case.learner(case.reference).run()
-    return case
+case = trained_cases(RUN)
 
 
 def put(folder, *names):

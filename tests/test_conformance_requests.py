@@ -1,7 +1,6 @@
 """What every recipe promises to a request: it takes effect or is refused, and what was kept on purpose stays."""
 
 import shutil
-from importlib.metadata import entry_points
 
 import own_parts
 import pytest
@@ -9,7 +8,7 @@ import torch
 import yaml
 from jobs import on_ranks
 from support import assert_agree, assert_identical, cli, column, contents, records, saved_steps, succeed
-from test_conformance import Case
+from test_conformance import trained_cases
 
 import researchkit as rk
 from researchkit.engine.directions import direction_of
@@ -21,14 +20,7 @@ RUN = {"steps": 4, "log_every": 1, "eval_every": 4, "save_every": 1, "device": "
 RUN |= {"schedule": "cosine", "warmup_steps": 0, "min_lr": 0, "keep_every": 2}
 
 
-@pytest.fixture(scope="module", params=sorted(entry_points(group="researchkit.recipes").names))
-def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    example = find_recipe(request.param).example(folder / "data")
-    (folder / "settings.yaml").write_text(yaml.safe_dump(example.settings | RUN))
-    case = Case(request.param, example, folder / "settings.yaml", folder / "reference")
-    case.learner(case.reference).run()
-    return case
+case = trained_cases(RUN)
 
 
 def differ(ours, theirs):

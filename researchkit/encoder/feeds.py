@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PatchFeed']
 
-# %% ../../nbs/encoder/16_feeds.ipynb #41d0a99d
+# %% ../../nbs/encoder/16_feeds.ipynb #c794f0a5
 import math
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ from researchkit.encoder.patches import (
 )
 from .preparation import ReadySet
 from .samplers import MixedPass, MixedPlan, Stream
-from .stores import Samples
+from .stores import MemoryStore, Samples
 from ..engine.feeds import Feed, Row, Sample
 from ..engine.plans import BatchSampler, BlockShuffled, Shuffled
 from ..media.images import to_array
@@ -70,10 +70,12 @@ class _Clips:
             self.kept[index] = self._decode(index, slice(None))
         return self.kept[index][times] if self.keeps else self._decode(index, times)
 
-# %% ../../nbs/encoder/16_feeds.ipynb #3d5a9329
+# %% ../../nbs/encoder/16_feeds.ipynb #5fbced6d
 class _Images:
     def __init__(self, samples: Samples, at_least: int) -> None:
-        self.samples, self.at_least, self.room = samples, at_least, 2**28 if len(samples) <= 100_000 else 0
+        self.samples, self.at_least = samples, at_least
+        drawn_anew = isinstance(samples.store, MemoryStore)  # a user's data set may have random transforms
+        self.room = 0 if drawn_anew or len(samples) > 100_000 else 2**28
         self.kept: dict[int, Image.Image] = {}
 
     def __call__(self, index: int) -> Image.Image:

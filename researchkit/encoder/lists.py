@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['LIST_SUFFIXES', 'MEDIA_SUFFIXES', 'Entry', 'read_list', 'label_numbers']
 
-# %% ../../nbs/encoder/11_lists.ipynb #a099ab6e
+# %% ../../nbs/encoder/11_lists.ipynb #3b72d274
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
