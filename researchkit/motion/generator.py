@@ -49,7 +49,7 @@ def describe(config: MotionConfig, channels: int, text_width: int, rest: Array) 
     found = {name: values[name] for name in names}
     return found | {"channels": channels, "text_width": text_width, "rest": rest.tolist()}
 
-# %% ../../nbs/motion/21_generator.ipynb #a31e9043
+# %% ../../nbs/motion/21_generator.ipynb #d668e3dc
 class Conditioned(nn.Module):
     """A network, and the statistics and the encoder that prepare its inputs."""
 
@@ -86,7 +86,7 @@ class Conditioned(nn.Module):
             self.use_encoder(self.description["text_encoder"])
         most = getattr(self.text_encoder, "max_tokens", np.inf)  # a user's own may have no limit
         for text in () if self.cuts_text else texts:
-            if len(text.encode(errors="replace")) < most // 2:  # too short to be worth counting
+            if 2 * len(text.encode(errors="replace")) < most:  # too short to be worth counting
                 continue
             if (count := self.text_encoder.count(" ".join(text.split()))) > most:
                 raise UserError(
