@@ -229,7 +229,7 @@ def _with_samples_told_apart(results: list[Result]) -> list[Result]:
     return [replace(result, scores=[told_apart(score, result) for score in result.scores]) for result in results]
 
 # %% ../../nbs/engine/21_comparison.ipynb #693eac0a
-def _columns(results: list[Result], metrics: Sequence[str]) -> dict[str, tuple[str, str]]:
+def _score_columns(results: list[Result], metrics: Sequence[str]) -> dict[str, tuple[str, str]]:
     kinds = list(dict.fromkeys((score.name, score.protocol) for result in results for score in result.scores))
     names = list(dict.fromkeys(name for name, _ in kinds))
     for name in metrics:
@@ -249,7 +249,7 @@ def tabulate(paths: Iterable[str | os.PathLike[str]], metrics: Sequence[str] = (
     results = _with_paths_settled([read_result(run, os.path.relpath(run, root)) for run in started])
     notes = [f"{os.path.relpath(run, root)} has not begun" for run in runs if run not in started]
     results = _with_samples_told_apart(results)
-    columns, rows = _columns(results, metrics), []
+    columns, rows = _score_columns(results, metrics), []
     unchecked = [result.name for result in results if not validation_is_checked(result.path)]
     if unchecked and any(heading.startswith("val/") for heading in columns):
         notes.append(f"{UNCHECKED_VALIDATION}: {', '.join(unchecked)}")
