@@ -73,7 +73,7 @@ def mask_scores(predicted: NDArray[np.bool_], true: NDArray[np.bool_]) -> dict[s
         f"pr{share}": float(overlap > share / 100) for share in range(50, 100, 10)
     }
 
-# %% ../../nbs/grasp/16_metrics.ipynb #00d668b5
+# %% ../../nbs/grasp/16_metrics.ipynb #e3d9eb4a
 def score_question(
     raw: Maps,  # the network's outputs, [5, h, w]
     target: Target,
@@ -91,7 +91,12 @@ def score_question(
         true = np.asarray(target.mask) > 127
         if protocol.thickens_masks:
             true = thickened(np.rint(resample([255 * true], frame.matrix, frame.canvas))[0], frame)
-        scores |= mask_scores(coding.mask(raw, frame), true)
+        predicted = coding.mask(raw, frame)
+        if target.ignored:
+            scored = np.asarray(target.ignored) <= 127
+            predicted = predicted & scored
+            true = true & scored
+        scores |= mask_scores(predicted, true)
     return scores
 
 # %% ../../nbs/grasp/16_metrics.ipynb #ea934ffc

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 
 from .rectangles import Floats, to_corners, transform
 
-# %% ../../nbs/grasp/02_scenes.ipynb #c41a3189
+# %% ../../nbs/grasp/02_scenes.ipynb #8d105a15
 Size = tuple[int, int]  # width, height
 
 
@@ -26,6 +26,7 @@ class Target:
     sentence: str
     grasps: Floats  # [N, 5]
     mask: Image.Image | None = None  # mode "L", as large as the photo; 255 on the object
+    ignored: Image.Image | None = None  # likewise, 255 where the mask is neither taught nor scored
 
 # %% ../../nbs/grasp/02_scenes.ipynb #9ead0d38
 @dataclass(frozen=True)
@@ -73,12 +74,15 @@ def warp(image: Image.Image, matrix: Floats, size: Size) -> Image.Image:
         return canvas
     return image.transform(size, Image.Transform.AFFINE, back[:2].ravel().tolist(), method, fillcolor=fill)
 
-# %% ../../nbs/grasp/02_scenes.ipynb #11dfd868
+# %% ../../nbs/grasp/02_scenes.ipynb #33fc5f0c
 def moved(scene: Scene, matrix: Floats, size: Size) -> Scene:
     """The whole scene after `matrix`, on a canvas of `size`."""
     targets = tuple(
         replace(
-            target, grasps=transform(target.grasps, matrix), mask=target.mask and warp(target.mask, matrix, size)
+            target,
+            grasps=transform(target.grasps, matrix),
+            mask=target.mask and warp(target.mask, matrix, size),
+            ignored=target.ignored and warp(target.ignored, matrix, size),
         )
         for target in scene.targets
     )

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['with_focus', 'GraspFeed', 'GraspLoss']
 
-# %% ../../nbs/grasp/17_training.ipynb #6994752d
+# %% ../../nbs/grasp/17_training.ipynb #266eadf2
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -23,7 +24,16 @@ from ..engine.measuring import shaped, with_metrics
 from ..engine.plans import BatchSampler, BlockShuffled, OnePass, Shuffled
 from ..engine.wrapper import Term, Wrapper
 from .augment import Augmentation, augmented
-from .coding import NAMES, Coding, all_five, as_inputs, as_targets, grasp_losses, reference_losses
+from researchkit.grasp.coding import (
+    NAMES,
+    Coding,
+    all_five,
+    as_inputs,
+    as_scored,
+    as_targets,
+    grasp_losses,
+    reference_losses,
+)
 from .config import GraspConfig
 from .data import Catalogue
 from .encoders import TokenLimit
@@ -55,7 +65,7 @@ def _sampler(catalogue: Catalogue, rows: Indices, config: GraspConfig, training:
     kept = np.diff(np.searchsorted(rows, np.cumsum([0, *sizes])))
     return BlockShuffled(tuple(kept.tolist()), config.batch_size, config.seed)
 
-# %% ../../nbs/grasp/17_training.ipynb #0903982d
+# %% ../../nbs/grasp/17_training.ipynb #0999e58d
 class GraspFeed(Feed):
     """Some rows of a catalogue as photos, sentences and target maps."""
 
@@ -84,17 +94,23 @@ class GraspFeed(Feed):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _sample(self, scene: Scene, inputs: dict[str, Any], maps: list[Maps]) -> Sample:
+    def _sample(self, scene: Scene, inputs: dict[str, Any], maps: list[Maps], scored: list[Maps | None]) -> Sample:
         masked = np.array([target.mask is not None for target in scene.targets], np.float32)
         sentences = [target.sentence for target in scene.targets]
-        return {**inputs, "sentences": sentences, "masked": masked, **with_focus(np.stack(maps), self.config.dense)}
+        return {
+            **inputs,
+            "sentences": sentences,
+            "masked": masked,
+            "scored": scored,
+            **with_focus(np.stack(maps), self.config.dense),
+        }
 
     def _unchanged(self, scene: Scene) -> Sample:
         frame = self.coding.frame(scene.image.size, self.canvas)
-        sample = self._sample(
-            scene, self.coding.inputs(scene, frame), [self.coding.targets(scene.targets[0], frame)]
-        )
-        return sample if self.training else sample | {"truth": (scene.targets[0], frame)}
+        target = scene.targets[0]
+        maps = self.coding.targets(target, frame)
+        sample = self._sample(scene, self.coding.inputs(scene, frame), [maps], [self.coding.scored(target, frame)])
+        return sample if self.training else sample | {"truth": (target, frame)}
 
     def _within_limit(self, scene: Scene, index: int) -> Scene:
         if self.limit is None:
@@ -115,7 +131,8 @@ class GraspFeed(Feed):
                 return self._unchanged(scene)
             scene = augmented(scene, self.canvas, self.moves, rng)
         inputs = as_inputs(Scene(self.moves.tinted(scene.image, row.rng("tint")), (), scene.depth))
-        return self._sample(scene, inputs, [as_targets(target, self.canvas) for target in scene.targets])
+        maps = [as_targets(target, self.canvas) for target in scene.targets]
+        return self._sample(scene, inputs, maps, [as_scored(target) for target in scene.targets])
 
     def name_of(self, part: str, index: int) -> str:
         return self.catalogue.entry(int(self.rows[index])).id
@@ -132,15 +149,21 @@ class GraspFeed(Feed):
     def collate(self, samples: list[Sample]) -> dict[str, Any]:
         """Photos are stacked, and questions are laid end to end; `owners` gives the photo of each."""
         by_question = ("targets", "focus", "masked")
-        batch = super().collate([{k: v for k, v in sample.items() if k not in by_question} for sample in samples])
+        batch = super().collate(
+            [{k: v for k, v in sample.items() if k not in (*by_question, "scored")} for sample in samples]
+        )
         batch |= {
             key: torch.from_numpy(np.concatenate([sample[key] for sample in samples])).contiguous()
             for key in by_question
         }
+        scored = [one for sample in samples for one in sample["scored"]]
+        if any(one is not None for one in scored):
+            whole = torch.ones(batch["targets"].shape[2:])
+            batch["scored"] = torch.stack([whole if one is None else torch.from_numpy(one) for one in scored])
         owners = [number for number, sample in enumerate(samples) for _ in sample["sentences"]]
         return batch | {"owners": torch.tensor(owners), "sentences": sum(batch["sentences"], [])}
 
-# %% ../../nbs/grasp/17_training.ipynb #a76b517b
+# %% ../../nbs/grasp/17_training.ipynb #8d474c01
 class GraspLoss(Wrapper):
     """The loss of a grasp network, and in validation its scores."""
 
@@ -151,6 +174,8 @@ class GraspLoss(Wrapper):
         self.coding, self.outputs = coding, outputs
         reference = partial(reference_losses, emphasis=0.0 if outputs == "mask" else 0.5)
         self.losses = losses or (reference if coding.reference else grasp_losses)
+        call = self.losses.forward if isinstance(self.losses, nn.Module) else self.losses
+        self.takes_scored = "scored" in inspect.signature(call).parameters
         self.absent = [name for place, name in enumerate(NAMES) if place not in OUTPUTS[outputs]]
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
@@ -162,7 +187,9 @@ class GraspLoss(Wrapper):
         raw = all_five(
             shaped("the model's output", raw, (size[0], len(OUTPUTS[self.outputs]), *size[2:])), self.outputs
         )
-        weights, found = batch["weight"][batch["owners"]], self.losses(raw, batch["targets"], batch["focus"])
+        weights = batch["weight"][batch["owners"]]
+        extras = {"scored": batch["scored"]} if self.takes_scored and "scored" in batch else {}
+        found = self.losses(raw, batch["targets"], batch["focus"], **extras)
         terms = {}
         for name, values in (found if isinstance(found, Mapping) else {"own": found}).items():
             if name not in self.absent:
