@@ -28,9 +28,18 @@ from researchkit.core.config import (
 from ..core.errors import UserError, unknown_name
 from ..engine.config import TrainConfig
 
-# %% ../../nbs/grasp/00_config.ipynb #26fccddf
+# %% ../../nbs/grasp/00_config.ipynb #940f9ea9
 Format = Literal[
-    "auto", "grasp-anything++", "grasp-anything", "ocid-vlg", "cornell", "jacquard", "grasp-tools", "csv", "shards"
+    "auto",
+    "grasp-anything++",
+    "grasp-anything",
+    "ocid-vlg",
+    "cornell",
+    "jacquard",
+    "grasp-tools",
+    "csv",
+    "labelme",
+    "shards",
 ]
 ROLES = ("image", "text", "grasps", "mask", "depth", "info")
 

@@ -6,7 +6,7 @@
 __all__ = ['Catalogue', 'open_catalogue', 'catalogue_of', 'bucket', 'bucket_rule', 'index_of', 'with_test_sets', 'Data',
            'training_data', 'identity_of']
 
-# %% ../../nbs/grasp/13_data.ipynb #34be1d26
+# %% ../../nbs/grasp/13_data.ipynb #de19a398
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +24,7 @@ from ..engine.plans import limited
 from ..engine.runs.trained import limited_splits, split_for_run
 from .anything import read_grasp_anything
 from .config import GraspConfig, Reading
+from .labelme import read_labelme
 from .labels import File, Label, checked_label
 from .shards import photo_member, read_shards
 from researchkit.grasp.sources import (
@@ -54,7 +55,7 @@ from researchkit.media.index import (
     with_validation,
 )
 
-# %% ../../nbs/grasp/13_data.ipynb #de27838b
+# %% ../../nbs/grasp/13_data.ipynb #75f30412
 class Catalogue:
     """The samples of several sources under one numbering."""
 
@@ -109,7 +110,7 @@ class Catalogue:
         for path, folder in sorted(Found(self.paths).folders.items()):
             yield from (path / name for name in sorted(folder.sizes))
         for source in self.sources:
-            for row in range(len(source.entries)) if source.format in ("csv", "ocid-vlg") else ():
+            for row in range(len(source.entries)) if source.format in ("csv", "ocid-vlg", "labelme") else ():
                 label = source.label(row)
                 yield from (file for file in (label.image, label.mask, label.depth) if isinstance(file, Path))
 
@@ -118,7 +119,7 @@ class Catalogue:
         numbers = {b"": 0}
         return np.array([numbers.setdefault(text, len(numbers)) for text in self.texts(column)], np.int64)
 
-# %% ../../nbs/grasp/13_data.ipynb #8408740e
+# %% ../../nbs/grasp/13_data.ipynb #6dec3da0
 def open_catalogue(paths: Sequence[Path], options: Reading, cache_dir: Path | None = None) -> Catalogue:
     """List the samples under `paths`."""
     if not paths:
@@ -126,16 +127,20 @@ def open_catalogue(paths: Sequence[Path], options: Reading, cache_dir: Path | No
     readers: dict[str, Callable[[Found, Reading], Source]] = {
         **{"grasp-anything": read_grasp_anything, "ocid-vlg": read_ocid_vlg, "cornell": read_cornell},
         **{"jacquard": read_jacquard, "grasp-tools": read_grasp_tools, "csv": read_csv},
+        "labelme": read_labelme,  # after the tables, which may name its files as masks
         "shards": partial(read_shards, cache_dir=cache_dir),
     }
-    found = Found(paths, getattr(options, "reader_version", 2))
+    version = getattr(options, "reader_version", 2)
+    if version == 1:
+        del readers["labelme"]  # a run keeps the samples that it began with
+    found = Found(paths, version)
     wanted = [read for name, read in readers.items() if options.format.rstrip("+") in ("auto", name)]
     if not (sources := [source for read in wanted if len((source := read(found, options)).entries)]):
         why = "".join(f"\n  {path}: {reason}" for path, reason in found.skipped[:5])
         raise UserError(
             f"no usable grasp labels in {', '.join(map(str, paths[:3]))}; "
             f"give a folder of {', '.join(list(readers)[:5])}, "
-            f"shards, or a CSV file with the columns image, text, x, y, width, height, angle{why}"
+            f"LabelMe files, shards, or a CSV file with the columns image, text, x, y, width, height, angle{why}"
         )
     plain = [
         folder.path / name
@@ -145,16 +150,23 @@ def open_catalogue(paths: Sequence[Path], options: Reading, cache_dir: Path | No
         if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
     ]
     packed = [file for source in sources for file in source.backgrounds]
-    return Catalogue(sources, found.skipped, [*plain, *packed], paths)
+    skipped = [(path, reason) for path, reason in found.skipped if path not in found.masks]  # listed when read
+    return Catalogue(sources, skipped, [*plain, *packed], paths)
 
-# %% ../../nbs/grasp/13_data.ipynb #d2f3ede8
+# %% ../../nbs/grasp/13_data.ipynb #bb45a969
 def _own_label(dataset: Any, row: int) -> Label:
     label = item_of(dataset, row)
     if not isinstance(label, Label):
         raise UserError(
             f"the items of a dataset must be researchkit.grasp.labels.Label, not {type(label).__name__}"
         )
-    rest = {"mask": label.mask, "depth": label.depth, "mask_value": label.mask_value}
+    rest = {
+        "mask": label.mask,
+        "depth": label.depth,
+        "mask_value": label.mask_value,
+        "mask_name": label.mask_name,
+        "ignored": label.ignored,
+    }
     return checked_label(f"item {row}", label.sentence, label.grasps, label.image, **rest)
 
 
