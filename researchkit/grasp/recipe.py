@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'batch_picture', 'answers_picture', 'Grasp']
 
-# %% ../../nbs/grasp/20_recipe.ipynb #dae50af0
+# %% ../../nbs/grasp/20_recipe.ipynb #97c7ace7
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -43,10 +43,12 @@ from .encoders import TimmImage, TokenLimit, token_limit
 from .evaluation import evaluate
 from .labels import open_scene
 from .maps import decode_maps
+from .misread import misread_masks
 from .original import CROG
 from .pasting import Paster, cuttable
 from .prediction import write_prediction
 from .scenes import draw_grasps
+from .shards import OUTDATED
 from .survey import Survey, inspect_data, survey, write_shards
 from .tabletop import write_tabletops
 from .training import GraspFeed, GraspLoss
@@ -177,7 +179,7 @@ class _Verbs(Recipe[GraspConfig]):
     def explorer_views(cls, config: GraspConfig, model: Any) -> dict[str, View]:
         return grasp_views(config, model)
 
-# %% ../../nbs/grasp/20_recipe.ipynb #72511867
+# %% ../../nbs/grasp/20_recipe.ipynb #f126abdc
 class Grasp(_Verbs):
     """From a photo and a sentence to a grasp."""
 
@@ -222,7 +224,22 @@ class Grasp(_Verbs):
     def left_out(self) -> Skipped:
         return self.data.catalogue.skipped
 
+    def misread(self) -> Skipped:
+        config = self.config
+        if config.outputs == "grasps" and not (config.paste or config.rotation or config.zoom):
+            return []  # such a run makes no use of masks
+        return misread_masks(
+            self.data.catalogue, np.concatenate([self.data.splits["train"], self.data.splits["val"]])
+        )
+
+    def _check_shards(self) -> None:
+        """Only the run that began on outdated shards may go on with them."""
+        for folder, reason in self.data.catalogue.skipped:
+            if reason == OUTDATED and self.config.reader_version > 1:
+                raise UserError(f"{folder}: {reason}")
+
     def write_prepared(self) -> dict[str, Any]:
+        self._check_shards()
         if self.config.val_data:
             raise UserError("prepare packs --data alone; pack the validation data with a command of its own")
         return write_shards(self.given, self.config, self.world)
@@ -248,6 +265,7 @@ class Grasp(_Verbs):
         }
 
     def build_wrapper(self, model: Any) -> GraspLoss:
+        self._check_shards()
         if isinstance(model, Detector):
             self.borrowed = _make_ready(model, self.config, self.world)
         return GraspLoss(model, model.coding, self.config.outputs, self.parts.loss)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Survey', 'survey', 'labelled_picture', 'inspect_data', 'write_shards']
 
-# %% ../../nbs/grasp/19a_survey.ipynb #f8557f14
+# %% ../../nbs/grasp/19a_survey.ipynb #7bb6e04c
 import hashlib
 import json
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from .config import GraspConfig
 from .data import Catalogue, Data, identity_of
 from .labels import NO_LANGUAGE, open_scene, read_photo
 from .scenes import Scene, Size, canvas_for, draw_grasps, letterbox, moved
-from .shards import packed, photo_member
+from .shards import READER_VERSION, packed, photo_member
 from ..media.contents import content_digest
 from ..media.file_lists import FileList
 from ..media.fingerprints import Indices
@@ -132,12 +132,13 @@ def _samples(
         except Unreadable as error:
             skipped[error.path] = error.reason
 
-# %% ../../nbs/grasp/19a_survey.ipynb #862c79f3
+# %% ../../nbs/grasp/19a_survey.ipynb #279f60d2
 def write_shards(catalogue: Catalogue, config: GraspConfig, world: World) -> dict[str, Any]:
     """Pack a catalogue into `config.out`, or into the cache folder. All processes call this together."""
     rows, size = limited(len(catalogue), config.limit), config.shard_size
     files = FileList.of([("", str(path), 0, 0) for path in dict.fromkeys(catalogue.files())])
     described = [
+        READER_VERSION,
         content_digest(files, config.cache_dir, world.rank, world.size),
         identity_of(catalogue, rows),
         catalogue.numbered("scenes").max().item(),
