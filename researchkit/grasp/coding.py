@@ -71,9 +71,9 @@ def as_inputs(scene: Scene) -> dict[str, Any]:
     inputs = {"image": np.array(scene.image).transpose(2, 0, 1)}
     return inputs | ({"depth": np.array(scene.depth)} if scene.depth else {})
 
-# %% ../../nbs/grasp/08_coding.ipynb #e35ff494
+# %% ../../nbs/grasp/08_coding.ipynb #8bedf69e
 def _shares(mask: Image.Image) -> Maps:
-    return np.asarray(mask.reduce(STRIDE), np.float32) / 255
+    return np.asarray(mask.reduce(STRIDE), np.float32) / np.float32(255)
 
 
 def as_scored(target: Target) -> Maps | None:
