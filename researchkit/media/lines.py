@@ -42,13 +42,16 @@ def ending_numbers(line: str, count: int) -> tuple[str, list[float]] | None:
                 return "".join(cells[:-count]).strip(", \t"), numbers
     return None
 
-# %% ../../nbs/media/06a_lines.ipynb #7ef6da04
+# %% ../../nbs/media/06a_lines.ipynb #622b3bd1
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|##+[,;\t])")  # not a spreadsheet's error in a row's first cell
+
+
 def _is_title(line: str) -> bool:
     words = re.findall(r'[^\s,;"]+', line)
     numbers = sum(bool(re.fullmatch(r"[-+−]?[\d.]+([eE][-+]?\d+)?", word)) for word in words)
     return numbers < len(words) and numbers <= 1
 
-# %% ../../nbs/media/06a_lines.ipynb #e45a7919
+# %% ../../nbs/media/06a_lines.ipynb #7e75c1f8
 def number_rows(
     text: str,
     count: int,  # of numbers in a row
@@ -56,7 +59,8 @@ def number_rows(
     named: bool = False,  # whether rows start with a name, and the file perhaps with how many they are
 ) -> tuple[list[str], NDArray[np.float64]]:
     """The rows' names and their numbers [rows, count]. Lines that start with # are comments."""
-    names, rows, lines = [], [], [(number, line) for number, line in lines_of(text) if not line.startswith("#")]
+    lines = [(number, line) for number, line in lines_of(text) if not _COMMENT.match(line)]
+    names, rows = [], []
     for number, line in lines:
         if (found := ending_numbers(line, count)) and (named or not found[0]):
             names.append(found[0])

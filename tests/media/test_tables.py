@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from researchkit.core.errors import UserError
+from researchkit.core.errors import Unreadable, UserError
+from researchkit.media.lines import number_rows
 from researchkit.media.tables import read_rows, read_table, write_table
 
 FORMS = [
@@ -52,3 +53,10 @@ def test_written_text_comes_back(tmp_path_factory, texts):
     path = tmp_path_factory.getbasetemp() / "round trip.csv"
     write_table(path, ["text", "n"], [(text, -n) for n, text in enumerate(texts)])
     assert [row["text"] for row in read_table(path, ["text", "n"])] == texts
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?"])
+def test_a_spreadsheets_error_is_no_comment(cell):
+    assert number_rows("# x y\n1,2\n#3,4\n", 2, "a.txt")[1].tolist() == [[1, 2]]
+    with pytest.raises(Unreadable, match="a.txt.*line 2"):
+        number_rows(f"1,2\n{cell},4\n5,6\n", 2, "a.txt")
