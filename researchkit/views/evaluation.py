@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'Outcome', 'carried_over', 'Scorer', 'evaluate']
 
-# %% ../../nbs/views/16_evaluation.ipynb #4145024b
+# %% ../../nbs/views/16_evaluation.ipynb #92676243
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ from ..engine.verbs.evaluate import Scores, Selection, eval_rows, map_samples, r
 from ..engine.world import World
 from ..media.index import Skipped
 from ..media.video import VIDEO_SUFFIXES
-from .camera_files import read_index, true_poses
+from .camera_files import TrueCameras, read_index, true_cameras
 from .cameras import Cameras
 from .clips import ClipSampler
 from .config import EvalOptions
@@ -54,15 +54,17 @@ def _aliases(name: str) -> list[str]:
     path = path.parent if path.name.startswith("images") and path.parent.name else path
     return [name, str(path), path.name]
 
-# %% ../../nbs/views/16_evaluation.ipynb #cf73bd58
+# %% ../../nbs/views/16_evaluation.ipynb #7beda4ce
 @dataclass
 class Outcome:
     """What was measured on one scene."""
 
     task: Task
     cameras: Cameras  # of the inputs, then the targets
-    true: Cameras | None
+    true: Cameras | None  # of the same frames, if all have one
     guesses: dict[str, list[float]]  # the PSNR of each trivial guess, for each target
+    posed: tuple[Cameras, Cameras] | None = None  # estimated and true, for the pose scores
+    faults: Skipped = field(default_factory=list)  # of the true cameras
     twin: Cameras | None = None  # estimated in another scene with the same motion
     stranger: Cameras | None = None  # and in one with another motion
     scores: dict[str, list[float]] = field(default_factory=dict)  # for each target
@@ -109,7 +111,34 @@ class Scorer:
             true = frames[-len(painted) :]
             return {name + suffix: measure(painted, true).tolist() for name, measure in self.measures.items()}
 
-# %% ../../nbs/views/16_evaluation.ipynb #da39f7ef
+# %% ../../nbs/views/16_evaluation.ipynb #1c172b27
+def _placed_frames(wanted: list[int], known: TrueCameras) -> list[int]:
+    free = set(known.placed.tolist()) - set(wanted)
+    frames = []
+    for frame in wanted:
+        if frame in known.placed:
+            frames.append(frame)
+        elif free:
+            frames.append(min(sorted(free), key=lambda other: abs(other - frame)))
+            free.remove(frames[-1])
+    return frames
+
+
+def _with_truth(scorer: Scorer, outcome: Outcome) -> Outcome:
+    scene = scorer.scenes.open(outcome.task.scene)
+    known = true_cameras(scene)
+    if not known.usable:
+        return replace(outcome, faults=known.faults)
+    wanted = outcome.task.inputs + outcome.task.targets
+    frames = _placed_frames(wanted, known)
+    poses = torch.from_numpy(known.poses[frames])
+    true = Cameras(poses[:, :3, :3], poses[:, :3, 3], torch.ones(len(poses)))
+    if frames == wanted:
+        return replace(outcome, true=true, posed=(outcome.cameras, true), faults=known.faults)
+    estimated, _ = scorer.estimate(scene.read(frames, scorer.size).to(scorer.model.device))
+    return replace(outcome, posed=(estimated, true), faults=known.faults)
+
+# %% ../../nbs/views/16_evaluation.ipynb #d397aae7
 def _guesses(task: Task, frames: Tensor) -> dict[str, Tensor]:
     nearest = np.abs(np.subtract.outer(task.targets, task.inputs)).argmin(1)
     with torch.autocast(frames.device.type, enabled=False):
@@ -119,15 +148,13 @@ def _guesses(task: Task, frames: Tensor) -> dict[str, Tensor]:
 def _first_round(scorer: Scorer, task: Task) -> Outcome:
     frames = scorer.frames(task)
     cameras, state = scorer.estimate(frames)
-    poses = torch.from_numpy(true_poses(scorer.scenes.open(task.scene))[task.inputs + task.targets])
-    true = Cameras(poses[:, :3, :3], poses[:, :3, 3], torch.ones(len(poses))) if poses.isfinite().all() else None
     guesses = {name: psnr(guess, frames[-len(guess) :]).tolist() for name, guess in _guesses(task, frames).items()}
     scores = scorer.measure(scorer.paint(task, frames, cameras), frames)
     if scorer.model.description["uses_state"]:
         scores |= scorer.measure(scorer.paint(task, frames, cameras, state), frames, "_with_state")
     else:
         scores |= {f"{name}_with_state": values for name, values in scores.items()}
-    return Outcome(task, cameras, true, guesses, scores=scores)
+    return _with_truth(scorer, Outcome(task, cameras, None, guesses, scores=scores))
 
 # %% ../../nbs/views/16_evaluation.ipynb #59deadd9
 def _pair_up(outcomes: list[Outcome]) -> None:
@@ -166,11 +193,10 @@ def _mean(lists: Iterable[list[float]]) -> float | None:
 _COLUMNS = [f"{name}{kind}" for name in ("psnr", "ssim", "lpips") for kind in ("", "_with_state", "_baseline")]
 _COLUMNS += ["psnr_nearest_input", "psnr_swapped", "psnr_transfer"]
 
-# %% ../../nbs/views/16_evaluation.ipynb #22583cb7
+# %% ../../nbs/views/16_evaluation.ipynb #3845991d
 def _geometry(outcomes: list[Outcome]) -> dict[str, Any]:
-    posed = [
-        (outcome.cameras.map(torch.Tensor.double), outcome.true) for outcome in outcomes if outcome.true is not None
-    ]
+    pairs = [outcome.posed for outcome in outcomes if outcome.posed]
+    posed = [(estimated.map(torch.Tensor.double), true) for estimated, true in pairs]
     errors = [torch.cat(kind) for kind in zip(*(pose_errors(*pair) for pair in posed), strict=True)]
     facts: dict[str, Any] = {
         f"pose_accuracy_{limit}": pose_accuracy(errors[0], errors[1], limit) if posed else None
@@ -238,7 +264,7 @@ def _plan(model: Synthesizer, options: EvalOptions, world: World) -> _Plan:
     words = f"the frames in {options.index.name}, for {len(by_row)} of its {len(index)} scenes"
     return _Plan(chosen, found.scenes(chosen.rows), lambda n: Task(n, *by_row[chosen.rows[n]]), words, skipped)
 
-# %% ../../nbs/views/16_evaluation.ipynb #adad6ddb
+# %% ../../nbs/views/16_evaluation.ipynb #b77ae641
 def _scores(model: Synthesizer, plan: _Plan, options: EvalOptions, world: World) -> Scores:
     size, scenes = model.size(options.image_size), plan.scenes
     lpips = load_lpips(options.lpips, world.device) if min(size) >= 16 else None
@@ -271,7 +297,7 @@ def _scores(model: Synthesizer, plan: _Plan, options: EvalOptions, world: World)
         "views": len(rows),
     }
     protocol = f"{plan.protocol}; {size[1]} × {size[0]} pixels; joint cameras; mean over views{state}"
-    skipped = plan.skipped + unreadable + more
+    skipped = plan.skipped + unreadable + more + [fault for outcome in outcomes for fault in outcome.faults]
     return Scores(values, protocol, len(outcomes), skipped, ["scene", "frame", *_COLUMNS], rows)
 
 # %% ../../nbs/views/16_evaluation.ipynb #a164dcf0

@@ -5,35 +5,24 @@
 # %% auto #0
 __all__ = ['inspect_scenes']
 
-# %% ../../nbs/views/18_inspection.ipynb #270ebc93
-import numpy as np
-
-from ..core.errors import Unreadable
+# %% ../../nbs/views/18_inspection.ipynb #306d0011
 from ..core.randomness import keyed_rng
 from ..engine.recipe import Inspection
 from ..engine.verbs.inspect import Measured, inspect_splits
-from .camera_files import true_poses
+from .camera_files import true_cameras
 from .config import ViewsConfig
 from .data import Data, clip_sampler
 from .frames import to_pixels
-from .scenes import Scene
 
-# %% ../../nbs/views/18_inspection.ipynb #f3775c99
-def _has_cameras(scene: Scene, skipped: list[tuple[str, str]]) -> bool:
-    try:
-        return bool(np.isfinite(true_poses(scene)).any())
-    except Unreadable as error:
-        skipped.append((error.path, error.reason))
-        return False
-
-# %% ../../nbs/views/18_inspection.ipynb #27724130
+# %% ../../nbs/views/18_inspection.ipynb #c578718c
 def inspect_scenes(data: Data, config: ViewsConfig) -> Inspection:
     """Counts, lengths, sizes and rates of all splits, with a clip of each of the first scenes."""
     clips = clip_sampler(config)
 
     def measure(split: str, number: int) -> Measured:
-        scene, remarks, pictures = data.splits[split].open(number), list[tuple[str, str]](), []
+        scene = data.splits[split].open(number)
         scene.check()
+        cameras = true_cameras(scene)
         height, width = scene.picture(0).shape[:2]
         numbers = {"frames": len(scene), "height": height, "width": width} | (
             {"fps": scene.fps} if scene.fps else {}
@@ -41,13 +30,14 @@ def inspect_scenes(data: Data, config: ViewsConfig) -> Inspection:
         tags = {
             "videos": bool(scene.fps),
             "photo_folders": not scene.fps,
-            "with_cameras": _has_cameras(scene, remarks),
+            "with_cameras": cameras.usable,
         }
         tags["sampled_more_densely"] = len(scene) < clips.num_frames * clips.stride(scene.fps)
+        pictures = []
         if number < 10:
             clip = clips.draw(len(scene), scene.fps, config.jitter, keyed_rng(config.seed, "inspect", place=number))
             pictures = list(to_pixels(scene.read(clip, config.size)))
-        return Measured(numbers, tags, {}, data.splits[split].name(number), pictures, remarks)
+        return Measured(numbers, tags, {}, data.splits[split].name(number), pictures, cameras.faults)
 
     sizes = {split: len(data.splits.get(split, ())) for split in ("train", "val", "test")}
     tally = inspect_splits(sizes, measure, threads=4 if data.sample_splits else 0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['camera_space', 'SceneViews', 'ModelViews', 'scene_views']
 
-# %% ../../nbs/views/21_widgets.ipynb #2eed560f
+# %% ../../nbs/views/21_widgets.ipynb #9c6c8806
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 from ..show.grids import tile
 from ..show.panels import Controls, Line, Panel, Pixels, Rows, Space, Still, View, blocks, heat, note
 from .attention import view_rule, visible_inputs
-from .camera_files import true_poses
+from .camera_files import true_cameras
 from .cameras import Cameras, camera_path
 from .catalogue import Catalogue, find_scenes
 from .config import ViewsConfig
@@ -43,7 +43,7 @@ def camera_space(title: str, poses: NDArray[np.float64], marked: bool = False) -
         title, points.reshape(1, -1, 3), [Line(range(0, 5 * count, 5), "#8a93a3", 0.004), *lines], size=340
     )
 
-# %% ../../nbs/views/21_widgets.ipynb #8fce53ad
+# %% ../../nbs/views/21_widgets.ipynb #e869689b
 class SceneViews:
     """The views that need no model."""
 
@@ -61,7 +61,7 @@ class SceneViews:
         height, width = scene.picture(0).shape[:2]
         scale = min(1, 340 / max(height, width))
         size = max(round(scale * height), 1), max(round(scale * width), 1)
-        return scene, shown, to_pixels(scene.read(shown, size)), true_poses(scene)[shown]
+        return scene, shown, to_pixels(scene.read(shown, size)), true_cameras(scene).poses[shown]
 
     def frames(self, ui: Controls) -> Rows:
         """Up to 48 frames of a scene, beside its true cameras if it has any."""
@@ -92,7 +92,7 @@ class SceneViews:
         words = "A row may look at its coloured columns. Blue rows are inputs, and orange rows are targets."
         return [[Still(f"{inputs} inputs, then {targets} targets", picture, 340)], [note(words)]]
 
-# %% ../../nbs/views/21_widgets.ipynb #4a454a8e
+# %% ../../nbs/views/21_widgets.ipynb #c67e650b
 def _matrices(cameras: Cameras) -> NDArray[np.float64]:
     return cameras.matrices().double().cpu().numpy()
 
@@ -110,11 +110,10 @@ class ModelViews(SceneViews):
     def cameras(self, ui: Controls) -> Rows:
         """The estimated cameras, and the true ones."""
         found = self.reconstruction(ui.number("scene", len(self.catalogue)))
-        spaces, true = (
-            [camera_space("estimated" + "; drag to turn" * ui.live, _matrices(found.cameras))],
-            true_poses(found.scene)[found.indices],
-        )
-        spaces += [camera_space("true", true)] if np.isfinite(true).all() else []
+        spaces = [camera_space("estimated" + "; drag to turn" * ui.live, _matrices(found.cameras))]
+        known = true_cameras(found.scene)
+        if len(placed := np.intersect1d(found.indices, known.placed)):
+            spaces.append(camera_space("true", known.poses[placed]))
         return [spaces, [Still("the views, from dark to light", tile(to_pixels(found.frames), 8), 690)]]
 
     def move(self, ui: Controls) -> Rows:
