@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Catalogue', 'find_scenes']
 
-# %% ../../nbs/views/09_catalogue.ipynb #bba4032f
+# %% ../../nbs/views/09_catalogue.ipynb #1278d21c
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,9 @@ from researchkit.media.paths import (
 )
 from ..media.shards import ShardIndex, packed_folder
 from ..media.video import VIDEO_SUFFIXES, Video
+from .camera_files import listed_photos
+from .colmap import MODEL_FILES
+from .layouts import keep_frames
 from .scenes import Film, Photos, Scene
 
 # %% ../../nbs/views/09_catalogue.ipynb #20f79f1d
@@ -73,6 +76,17 @@ def _folders(prefix: str, folder: Folder) -> Iterator[tuple[str, Folder]]:
     yield prefix, folder
     for child in folder.folders:
         yield from _folders(f"{prefix}{child.name}/", child)
+
+# %% ../../nbs/views/09_catalogue.ipynb #a9309d00
+def _leave_out_extras(trees: Sequence[Folder]) -> _Skipped:
+    parents = {tree.path: Folder(tree.path, tree.sizes, [*tree.folders]) for tree in trees}
+    inner = set()
+    for tree in trees if len(trees) > 1 else ():
+        if tree.path.parent != tree.path:
+            parents.setdefault(tree.path.parent, Folder(tree.path.parent)).folders.append(parents[tree.path])
+            inner.add(tree.path)
+    roots = [parent for path, parent in parents.items() if path not in inner]
+    return [entry for root in roots for entry in keep_frames(root, listed_photos)]
 
 # %% ../../nbs/views/09_catalogue.ipynb #d7e964d3
 def _video_member(shards: ShardIndex, sample: int) -> str | None:
@@ -140,7 +154,12 @@ class Catalogue:
         """What a copy of the data shares with it."""
         return {f"file_{name}": value for name, value in self.files.identity().items() if name != "samples"}
 
-# %% ../../nbs/views/09_catalogue.ipynb #da48703e
+# %% ../../nbs/views/09_catalogue.ipynb #5e48d91a
+def _is_side_file(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    return name.endswith((".txt", ".json")) or name in MODEL_FILES
+
+# %% ../../nbs/views/09_catalogue.ipynb #4e6765fb
 def find_scenes(
     patterns: Sequence[str | Path], cache_dir: Path | None = None, reader_version: int = 2
 ) -> Catalogue:
@@ -150,6 +169,7 @@ def find_scenes(
     ignored: _Skipped = []
     albums, photos, videos, tars = (list[tuple[str, str, int, int]]() for _ in range(4))
     starts, trees = [0], _trees(patterns, suffixes_for(reader_version, _SUFFIXES), ignored)
+    extras = _leave_out_extras([tree for _, tree in trees])
     for prefix, folder in sorted((p for tree in trees for p in _folders(*tree)), key=lambda p: p[0]):
         for name in sorted(folder.sizes, key=natural_key):
             suffix = os.path.splitext(name)[1].lower()
@@ -163,7 +183,7 @@ def find_scenes(
     for sample in range(len(shards)):
         path = shards.name(sample).removesuffix(f":{(key := shards.key(sample))}")
         samples.append((f"{known[path][0]}/{key}", path, 0, known[path][1]))
-    ignored = shards.skipped + [entry for entry in ignored if not entry[0].lower().endswith((".txt", ".json"))]
+    ignored = shards.skipped + extras + [entry for entry in ignored if not _is_side_file(entry[0])]
     if not (scenes := albums + videos + samples):
         example = telling_example(ignored)
         raise UserError(f"no scenes in {', '.join(map(str, patterns))}{example}; give videos, photos or tar shards")

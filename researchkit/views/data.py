@@ -63,10 +63,11 @@ def _measure(catalogue: Catalogue, rows: range) -> Chunk:
             failures[row] = error.reason
     return Chunk({"facts": facts}, failures)
 
-# %% ../../nbs/views/10_data.ipynb #2fa7b041
+# %% ../../nbs/views/10_data.ipynb #4a6b1ff7
 def survey(catalogue: Catalogue, cache_dir: Path | None, world: World) -> tuple[NDArray[Any], dict[int, str]]:
     """Each scene's (frames, fps, height, width), and the reason for each that cannot be opened."""
-    key, fields = {"stamp": stamp_of(catalogue.files)}, {"facts": Field((4,), "float64")}
+    key = {"stamp": stamp_of(catalogue.files), "readers": 2}  # raised when a file may be read otherwise
+    fields = {"facts": Field((4,), "float64")}
     cache = ArrayCache("scenes", key, len(catalogue), fields, 256, cache_dir)
     cache.build(
         partial(_measure, catalogue), world.rank, world.size, "opening scenes" if len(catalogue) > 256 else None
