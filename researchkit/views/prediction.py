@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['write_prediction']
 
-# %% ../../nbs/views/14a_prediction.ipynb #933f80a2
+# %% ../../nbs/views/14a_prediction.ipynb #ec408db6
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +27,56 @@ from ..media.video import write_video
 from .camera_files import ESTIMATED
 from .config import PredictOptions
 from .frames import pixel_intrinsics
+from .lenses import stored_picture
 from .scenes import Photos
 from .synthesizer import Reconstruction, Synthesizer
 
-# %% ../../nbs/views/14a_prediction.ipynb #7aff155b
+# %% ../../nbs/views/14a_prediction.ipynb #4676e8ef
+_COLMAP_READS = ("JPEG", "MPO", "PNG", "TIFF", "BMP", "PPM")
+
+
+def _reads_upright(photo: Path) -> bool:
+    """Whether COLMAP sees in this file what the model saw."""
+    stored = stored_picture(photo, thorough=True)
+    return stored is not None and stored.orientation == 1 and stored.format in _COLMAP_READS
+
+
+def _copy_name(photo: Path, upright: bool, taken: set[str]) -> str:
+    stem = re.sub(r"\s", "_", photo.stem)
+    suffix = photo.suffix
+    if not upright and suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        suffix = ".jpg" if suffix.lower() in (".heic", ".heif", ".hif", ".avif") else ".png"
+    while (stem + suffix).casefold() in taken:
+        stem += "_"
+    taken.add((stem + suffix).casefold())
+    return stem + suffix
+
+# %% ../../nbs/views/14a_prediction.ipynb #99141b8d
+def _picture_files(found: Reconstruction, out: Path, staged: Path) -> list[Path]:
+    """The file that each camera describes. New ones are written in `staged`, on their way to `out`."""
+    scene, indices = found.scene, found.indices.tolist()
+    if not isinstance(scene, Photos):
+        names = [f"images/frame_{index:06d}.png" for index in indices]
+        for index, name in zip(indices, names, strict=True):
+            write_image(staged / name, scene.picture(index))
+        return [out / name for name in names]
+    photos = [scene.paths[index] for index in indices]
+    readable = [_reads_upright(photo) for photo in photos]
+    if all(readable) and not any(re.search(r"\s", photo.name) for photo in photos):
+        return photos
+    refuse_inside_data(out / "images", [photos[0].parent])
+    (staged / "images").mkdir()
+    files, taken = [], set[str]()
+    for index, photo, upright in zip(indices, photos, readable, strict=True):
+        name = f"images/{_copy_name(photo, upright, taken)}"
+        if upright:
+            shutil.copyfile(photo, staged / name)
+        else:
+            write_image(staged / name, scene.picture(index))
+        files.append(out / name)
+    return files
+
+# %% ../../nbs/views/14a_prediction.ipynb #030e740f
 class _Shot(NamedTuple):
     path: Path
     pose: NDArray[np.float64]  # 4 × 4, camera to world
@@ -37,22 +84,16 @@ class _Shot(NamedTuple):
 
 
 def _shots(found: Reconstruction, out: Path, staged: Path) -> list[_Shot]:
-    """Each view's file and camera. A video's frames become files in `staged`, on their way to `out`."""
+    """Each view's file and camera."""
     cameras = found.cameras.map(lambda values: values.cpu().double())
     poses, shots = cameras.seen_from(cameras[:1]).matrices().numpy(), []
     if not np.isfinite(poses).all() or not cameras.f.isfinite().all():
         raise UserError(
             "the model's cameras are not finite, as after a run that diverged; use an earlier checkpoint"
         )
-    for index, pose, focal in zip(found.indices.tolist(), poses, cameras.f.tolist(), strict=True):
-        picture = found.scene.picture(index)
-        if isinstance(found.scene, Photos):
-            path = found.scene.paths[index]
-        else:
-            name = f"images/frame_{index:06d}.png"
-            write_image(staged / name, picture)
-            path = out / name
-        height, width = picture.shape[:2]
+    files = _picture_files(found, out, staged)
+    for index, path, pose, focal in zip(found.indices.tolist(), files, poses, cameras.f.tolist(), strict=True):
+        height, width = found.scene.picture(index).shape[:2]
         lens = (
             width,
             height,
@@ -107,7 +148,7 @@ def _checked_folder(out: Path, source: tuple[Path, ...]) -> OutputFolder:
     frames = re.findall(r'"(images/frame_\d+\.png)"', head.decode(errors="replace"))
     return OutputFolder(out, _NAMES, inputs, unlisted=[*_NAMES, *frames] if ESTIMATED.encode() in head else [])
 
-# %% ../../nbs/views/14a_prediction.ipynb #8ee1b6f6
+# %% ../../nbs/views/14a_prediction.ipynb #b2e76c7e
 def write_prediction(model: Synthesizer, options: PredictOptions, out: Path) -> dict[str, Any]:
     """Carry out the `predict` verb."""
     folder = _checked_folder(out, options.source)
@@ -120,4 +161,5 @@ def write_prediction(model: Synthesizer, options: PredictOptions, out: Path) -> 
         film = found.fly_through(options.steps, options.nearest, options.chunk)
         write_video(staged / "path.mp4", tracked(film, length, "painting"), options.fps)
     files = {"transforms": out / "transforms.json", "colmap": out / "colmap", "video": out / "path.mp4"}
+    files["images"] = shots[0].path.parent  # COLMAP's --image_path
     return {"cameras": len(shots), "video_frames": length} | {name: str(path) for name, path in files.items()}
