@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Clean', 'Source', 'to_clean', 'FolderSource', 'Survey', 'is_grey', 'survey', 'survey_dataset', 'DatasetSource']
 
-# %% ../../nbs/groupdiff/01a_sources.ipynb #8d49e132
+# %% ../../nbs/groupdiff/01a_sources.ipynb #bb83413f
 import hashlib
 import statistics
 from collections.abc import Callable, Mapping
@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
