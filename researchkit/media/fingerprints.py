@@ -82,10 +82,11 @@ class Chained:
 def _extent_at(paths: PackedStrings, offsets: Indices, sizes: Indices, item: int) -> Extent:
     return Extent(paths[item], int(offsets[item]), int(sizes[item]))
 
-# %% ../../nbs/media/02b_fingerprints.ipynb #8a2c8464
+# %% ../../nbs/media/02b_fingerprints.ipynb #b6ba4f87
 UNKNOWN = -1  # the size of an item that must be read to be measured
 _CHUNK = 16_384
 _WORTH_CACHING, _WORTH_THREADS = 3.0, 2e-4  # seconds for all the items, and for one
+_STAMPING = 5e-5  # seconds that a cache spends on each file, to see whether it has changed
 
 
 @dataclass(eq=False)
@@ -149,7 +150,7 @@ class Contents:
         started = time.perf_counter()
         self._read(probed, whole)
         seconds = (time.perf_counter() - started) / len(probed)
-        if seconds * len(items) < _WORTH_CACHING:
+        if seconds * len(items) < _WORTH_CACHING + _STAMPING * sum(map(len, self.holders)):
             return self._read(items, whole)
         chosen = hashlib.sha256(items.tobytes() + self.sizes.tobytes()).hexdigest()
         key, fields = {"stamps": self._stamps, "items": chosen, "whole": whole}, {"values": Field((), "int64")}
