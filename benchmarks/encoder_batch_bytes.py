@@ -12,9 +12,9 @@ import torch
 
 import researchkit as rk
 from researchkit.encoder.demo import write_flights
-from researchkit.encoder.inputs import read_frames
-from researchkit.encoder.patches import clip_frames
-from researchkit.engine.loader import Parcel
+from researchkit.encoder.model.codec import read_frames
+from researchkit.encoder.model.patches import clip_frames
+from researchkit.engine.loader import PackedBatch
 
 CLIPS = 8
 
@@ -25,7 +25,7 @@ def main():
         small = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}  # the network plays no part
         settings = {"batch_size": CLIPS, "val_share": 0, "cache_dir": Path(folder, "cache"), **small}
         learn = rk.learner("encoder", preset="base", data=data, **settings)
-        ours, config = Parcel(learn.dls.train.steps[0]).buffer.nbytes, learn.config
+        ours, config = PackedBatch(learn.dls.train.steps[0]).buffer.nbytes, learn.config
         samples = learn.recipe.sets[0].splits["train"]
         videos = [samples.video(index) for index in range(CLIPS)]
         frames = np.stack([read_frames(video, clip_frames(len(video), 64), config) for video in videos])

@@ -11,12 +11,12 @@ import time
 import numpy as np
 import torch
 
-from researchkit.encoder.heads import PartialFC, PerSlotPartialFC, initial_centres
-from researchkit.encoder.margins import Margin
-from researchkit.encoder.optimizer import RowAdamW
-from researchkit.encoder.wrappers import Task, active_classes
-from researchkit.engine.optimizers import gradient_values
-from researchkit.engine.world import pick_device
+from researchkit.encoder.model.heads import PartialFC, PerSlotPartialFC, initial_centres
+from researchkit.encoder.model.heads import Margin
+from researchkit.encoder.model.heads import RowAdamW
+from researchkit.encoder.objective import Task, active_classes
+from researchkit.engine.optim import gradient_values
+from researchkit.engine.runtime.distributed import pick_device
 
 WIDTH, BATCH, LABELS, RATE = 128, 64, 8, 0.1
 

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from turns import report, take_turns
 
 import researchkit as rk
-from researchkit.engine.world import compute_dtype
+from researchkit.engine.runtime.distributed import compute_dtype
 from researchkit.groupdiff.demo import write_digits
 
 
@@ -250,7 +250,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
-    for name in ("torch._dynamo", "researchkit.engine.learner", "researchkit.groupdiff.recipe"):
+    for name in ("torch._dynamo", "researchkit.engine.train.learner", "researchkit.groupdiff.recipe"):
         importlib.import_module(name)  # once, and not in every process
 
     loops = {"bare PyTorch" if options.processes == 1 else "plain DDP": bare, "researchkit": engine}

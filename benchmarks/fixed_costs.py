@@ -17,7 +17,7 @@ from torch import nn
 from turns import report, seconds, take_turns
 
 import researchkit as rk
-from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
+from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.synthetic import SineFit
 from researchkit.groupdiff.demo import write_digits
 

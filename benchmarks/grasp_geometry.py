@@ -14,10 +14,10 @@ import numpy as np
 from skimage.draw import polygon
 from skimage.filters import gaussian
 
-from researchkit.grasp.maps import draw_maps
+from researchkit.grasp.model.maps import draw_maps
 from researchkit.grasp.metrics import hits
-from researchkit.grasp.rectangles import angle_error, to_corners, transform
-from researchkit.grasp.scenes import letterbox
+from researchkit.grasp.model.geometry import angle_error, to_corners, transform
+from researchkit.grasp.model.geometry import letterbox
 
 SHAPE, CANVAS = (480, 640), (416, 416)
 

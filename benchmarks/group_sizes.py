@@ -10,9 +10,9 @@ import statistics
 from pathlib import Path
 
 import researchkit as rk
-from researchkit.engine.world import join_world
+from researchkit.engine.runtime.distributed import join_world
 from researchkit.groupdiff.config import EvalOptions
-from researchkit.groupdiff.evaluation import evaluate
+from researchkit.groupdiff.verbs.evaluate import evaluate
 
 
 def scores_of(run: Path, options: argparse.Namespace, guidance: float) -> dict[str, float]:

@@ -24,7 +24,7 @@ import numpy as np
 from researchkit.core.caches import ArrayCache, Chunk, Field
 from researchkit.core.files import sync
 from researchkit.core.randomness import keyed_rng
-from researchkit.groupdiff.caches import LatentCache
+from researchkit.groupdiff.data.caches import LatentCache
 from researchkit.media.file_lists import FileList
 
 SHAPE, BATCH = (4, 32, 32), 256

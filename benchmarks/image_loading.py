@@ -29,7 +29,7 @@ from torchvision.transforms import v2
 from turns import report, seconds, take_turns
 
 import researchkit as rk
-from researchkit.encoder.patches import Tokens, pasted, random_box
+from researchkit.encoder.model.patches import Tokens, pasted, random_box
 from researchkit.engine.feeds import Row
 from researchkit.media.shards import write_shard
 

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from researchkit.motion.config import PRESETS, MotionConfig
-from researchkit.motion.drawing import draw_motion
+from researchkit.motion.data.writers import draw_motion
 from researchkit.motion.gaits import gait
-from researchkit.motion.generator import MotionModel, describe
-from researchkit.motion.skeleton import T_POSE
+from researchkit.motion.inference import MotionModel, describe
+from researchkit.motion.model.skeleton import T_POSE
 
 PROMPTS = ("a person walks forward", "someone is waving a hand", "a person runs forward")
 

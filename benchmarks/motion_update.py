@@ -13,7 +13,7 @@ import torch
 from motion_speed import PROMPTS, random_model
 from turns import seconds, take_turns
 
-from researchkit.engine.world import autocast, pick_device
+from researchkit.engine.runtime.distributed import autocast, pick_device
 
 WAYS = {
     "plain, fp32": ("fp32", {"cuda_graphs": False}),

@@ -16,10 +16,10 @@ from timm.models.eva import Eva
 from torch import Tensor, nn
 from turns import peak_megabytes, report, seconds, take_turns
 
-from researchkit.encoder import model as encoder
-from researchkit.encoder.rope import positions_of, rope_angles
-from researchkit.engine.world import autocast, pick_device
-from researchkit.groupdiff import model as dit
+from researchkit.encoder.model import network as encoder
+from researchkit.encoder.model.rope import positions_of, rope_angles
+from researchkit.engine.runtime.distributed import autocast, pick_device
+from researchkit.groupdiff.model import network as dit
 
 
 class Contender(NamedTuple):

@@ -28,7 +28,7 @@ from turns import report, take_turns
 
 import researchkit as rk
 from researchkit.media.shards import ShardWriter
-from researchkit.media.video_writing import write_video
+from researchkit.media.video import write_video
 
 Settings = dict[str, Any]
 SMALL = {"hidden_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 32}

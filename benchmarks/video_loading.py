@@ -22,9 +22,9 @@ from footage import FPS, write_film
 from resident import growth, report_growth
 from turns import report, seconds, take_turns
 
-from researchkit.encoder.patches import binned_frames
+from researchkit.encoder.model.patches import binned_frames
 from researchkit.media.video import Video
-from researchkit.views.clips import ClipSampler
+from researchkit.views.data.readers import ClipSampler
 
 WIDTH, HEIGHT = 320, 180
 TAKES = {"H.264": 250, "HEVC": 48}  # whole groups of pictures

@@ -31,7 +31,7 @@ from resident import report_growth, watch_growth
 from turns import report
 
 import researchkit as rk
-from researchkit.engine.wrapper import shares_of
+from researchkit.engine.wrapper import reduce_terms
 
 TARGETS = {"encoder": 1.5, "groupdiff": 1.0, "grasp": 1.5, "views": 1.5, "motion": 1.5}
 SIZES = ["small", "published"]
@@ -64,7 +64,7 @@ class TakeTurns(Callback):
         learn.wrapper.eval()
         with torch.no_grad():
             learn.wrapper.begin_step(batch)
-            ours = shares_of(learn.wrapper(batch.micro_batches[0]), batch.counts)[0]
+            ours = reduce_terms(learn.wrapper(batch.micro_batches[0]), batch.counts)[0]
             for baseline in self.baselines.values():
                 baseline.check(batch.micro_batches[0], ours)
         learn.wrapper.train()

@@ -6,19 +6,99 @@ website:
       - {section: Tutorials, contents: "tutorials/*.ipynb"}
       - {section: Guides, contents: "guides/*.ipynb"}
       - text: "---"
-      - {section: Encoder, contents: "encoder/*.ipynb"}
-      - {section: GroupDiff, contents: "groupdiff/*.ipynb"}
-      - {section: Grasp, contents: "grasp/*.ipynb"}
-      - {section: Views, contents: "views/*.ipynb"}
-      - {section: Motion, contents: "motion/*.ipynb"}
+      - section: Encoder
+        contents:
+          - encoder/00_method.ipynb
+          - {section: Model, contents: "encoder/model/*.ipynb"}
+          - encoder/07_config.ipynb
+          - {section: Data, contents: "encoder/data/*.ipynb"}
+          - encoder/13_metrics.ipynb
+          - encoder/14_inference.ipynb
+          - encoder/15_objective.ipynb
+          - {section: Verbs, contents: "encoder/verbs/*.ipynb"}
+          - {section: Original, contents: "encoder/original/*.ipynb"}
+          - encoder/21_timm_models.ipynb
+          - encoder/22_demo.ipynb
+          - encoder/23_recipe.ipynb
+      - section: GroupDiff
+        contents:
+          - groupdiff/00_method.ipynb
+          - {section: Model, contents: "groupdiff/model/*.ipynb"}
+          - groupdiff/07_config.ipynb
+          - {section: Data, contents: "groupdiff/data/*.ipynb"}
+          - groupdiff/12_metrics.ipynb
+          - groupdiff/13_inference.ipynb
+          - groupdiff/14_objective.ipynb
+          - {section: Verbs, contents: "groupdiff/verbs/*.ipynb"}
+          - {section: Original, contents: "groupdiff/original/*.ipynb"}
+          - groupdiff/20_demo.ipynb
+          - groupdiff/21_recipe.ipynb
+      - section: Grasp
+        contents:
+          - grasp/00_method.ipynb
+          - {section: Model, contents: "grasp/model/*.ipynb"}
+          - grasp/06_config.ipynb
+          - grasp/07_labels.ipynb
+          - {section: Data, contents: "grasp/data/*.ipynb"}
+          - grasp/13_tabletop.ipynb
+          - grasp/14_metrics.ipynb
+          - grasp/15_inference.ipynb
+          - grasp/16_objective.ipynb
+          - {section: Verbs, contents: "grasp/verbs/*.ipynb"}
+          - {section: Original, contents: "grasp/original/*.ipynb"}
+          - grasp/22_demo.ipynb
+          - grasp/23_recipe.ipynb
+      - section: Views
+        contents:
+          - views/00_method.ipynb
+          - {section: Model, contents: "views/model/*.ipynb"}
+          - views/04_config.ipynb
+          - {section: Data, contents: "views/data/*.ipynb"}
+          - views/09_discs.ipynb
+          - views/10_metrics.ipynb
+          - views/11_inference.ipynb
+          - views/12_objective.ipynb
+          - {section: Verbs, contents: "views/verbs/*.ipynb"}
+          - {section: Original, contents: "views/original/*.ipynb"}
+          - views/18_demo.ipynb
+          - views/19_recipe.ipynb
+      - section: Motion
+        contents:
+          - motion/00_method.ipynb
+          - {section: Model, contents: "motion/model/*.ipynb"}
+          - motion/06_config.ipynb
+          - {section: Data, contents: "motion/data/*.ipynb"}
+          - motion/14_gaits.ipynb
+          - motion/15_metrics.ipynb
+          - motion/16_inference.ipynb
+          - motion/17_losses.ipynb
+          - motion/18_objective.ipynb
+          - {section: Verbs, contents: "motion/verbs/*.ipynb"}
+          - {section: Original, contents: "motion/original/*.ipynb"}
+          - motion/24_demo.ipynb
+          - motion/25_recipe.ipynb
       - text: "---"
       - 00_init.ipynb
       - {section: Core, contents: "core/*.ipynb"}
       - {section: Media, contents: "media/*.ipynb"}
       - {section: Layers, contents: "layers/*.ipynb"}
       - {section: Pictures, contents: "show/*.ipynb"}
-      - {section: Engine, contents: "engine/*.ipynb"}
-      - {section: Runs, contents: "engine/runs/*.ipynb"}
-      - {section: Callbacks, contents: "engine/callbacks/*.ipynb"}
-      - {section: Verbs, contents: "engine/verbs/*.ipynb"}
+      - section: Engine
+        contents:
+          - {section: Runtime, contents: "engine/runtime/*.ipynb"}
+          - engine/03_config.ipynb
+          - engine/04_plans.ipynb
+          - engine/05_feeds.ipynb
+          - engine/06_loader.ipynb
+          - engine/07_wrapper.ipynb
+          - engine/08_optim.ipynb
+          - engine/09_state.ipynb
+          - engine/10_translate.ipynb
+          - engine/11_recipe.ipynb
+          - {section: Runs, contents: "engine/runs/*.ipynb"}
+          - {section: Callbacks, contents: "engine/callbacks/*.ipynb"}
+          - {section: Train, contents: "engine/train/*.ipynb"}
+          - {section: Verbs, contents: "engine/verbs/*.ipynb"}
+          - engine/40_synthetic.ipynb
+          - engine/41_file_recipe.ipynb
       - {section: Command line, contents: "cli/*.ipynb"}

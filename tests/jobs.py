@@ -13,7 +13,7 @@ from unittest import mock
 import cloudpickle
 from support import PATIENCE, Outcome, free_port, losses
 
-from researchkit.engine.launch import pickled
+from researchkit.engine.train.launch import pickled
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["warm_start"])

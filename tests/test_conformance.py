@@ -43,9 +43,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from tqdm.auto import tqdm
 
 import researchkit as rk
-from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
+from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import Example, find_recipe
-from researchkit.engine.wrapper import shares_of
+from researchkit.engine.wrapper import reduce_terms
 
 STEPS = 20
 RUN = {"preset": "tiny", "steps": STEPS, "log_every": 1, "eval_every": 8, "save_every": 3, "device": "cpu"}
@@ -564,7 +564,7 @@ def test_the_counted_operations_are_those_of_a_real_step(case, monkeypatch):
     learn.wrapper.begin_step(batch)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for micro_batch in batch.micro_batches:
-            shares_of(learn.wrapper(micro_batch), batch.counts)[0].backward()
+            reduce_terms(learn.wrapper(micro_batch), batch.counts)[0].backward()
     counted = learn.utilisation.flops_per_sample * batch.counts["samples"]
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
 

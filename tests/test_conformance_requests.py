@@ -11,9 +11,9 @@ from support import assert_agree, assert_identical, cli, column, contents, recor
 from test_conformance import trained_cases
 
 import researchkit as rk
-from researchkit.engine.directions import direction_of
-from researchkit.engine.models import open_model
-from researchkit.engine.opening import _nearest_preset
+from researchkit.engine.runs.scores import direction_of
+from researchkit.engine.runs.models import open_model
+from researchkit.engine.runs.opening import _nearest_preset
 from researchkit.engine.recipe import find_recipe
 
 RUN = {"steps": 4, "log_every": 1, "eval_every": 4, "save_every": 1, "device": "cpu"}

@@ -17,7 +17,7 @@ from support import cli, contents, sources_in, succeed
 from test_conformance import Case
 
 from researchkit.engine.recipe import find_recipe
-from researchkit.groupdiff.reference import Reference
+from researchkit.groupdiff.metrics import Reference
 
 RUN = {"preset": "tiny", "steps": 0, "eval_every": 0, "device": "cpu"}
 QUICK = {"encoder": ("--probe-epochs", 0), "grasp": ("--pasted", 0), "views": ("--lpips", "never")}

@@ -7,9 +7,9 @@ import pytest
 import researchkit as rk
 from researchkit.engine.feeds import Row
 from researchkit.engine.recipe import find_recipe
-from researchkit.engine.world import World
+from researchkit.engine.runtime.distributed import World
 from researchkit.grasp.config import EvalOptions, GraspConfig
-from researchkit.grasp.evaluation import evaluate
+from researchkit.grasp.verbs.evaluate import evaluate
 from researchkit.grasp.tabletop import write_tabletops
 
 LONG = "please " * 40 + "take the red hammer"

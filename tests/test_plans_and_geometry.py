@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from researchkit.encoder.samplers import MixedPass, MixedPlan, Stream
+from researchkit.encoder.data.feed import MixedPass, MixedPlan, Stream
 from researchkit.engine.plans import Shuffled
-from researchkit.groupdiff.samplers import ByClass, EpochPlan, GroupedPass
-from researchkit.motion.rotations import from_6d, shortest_arc, to_6d
-from researchkit.motion.skeleton import resample
-from researchkit.views.cameras import cameras_from, pluecker_rays
+from researchkit.groupdiff.data.groups import ByClass, EpochPlan, GroupedPass
+from researchkit.motion.model.skeleton import from_6d, shortest_arc, to_6d
+from researchkit.motion.model.skeleton import resample
+from researchkit.views.model.cameras import cameras_from, pluecker_rays
 
 few, seeds = settings(max_examples=30), st.integers(0, 2**32)
 labels = st.lists(st.integers(0, 3), min_size=1, max_size=40).map(np.array)
@@ -77,7 +77,7 @@ def test_a_pass_over_several_sets_sees_each_sample_once(samples, batch_size):
 def test_cameras_compose_as_matrices_and_rays_pass_through_their_pixels(seed, height, width):
     rng = np.random.default_rng(seed)
     camera, origin = (cameras_from(torch.tensor(rng.normal(size=6)), torch.tensor(rng.normal())) for _ in range(2))
-    pose, relative = camera.matrices().numpy(), camera.seen_from(origin)
+    pose, relative = camera.matrices().numpy(), camera.relative_to(origin)
     np.testing.assert_allclose(relative.matrices(), np.linalg.inv(origin.matrices().numpy()) @ pose, atol=1e-9)
     np.testing.assert_allclose(relative.placed_at(origin).matrices(), pose, atol=1e-9)
 

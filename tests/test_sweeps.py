@@ -16,7 +16,7 @@ from small_models import save_autoencoder, save_image_encoder
 from support import PATIENCE, assert_agree, assert_identical, cli, column, command, contents, losses, spawn, succeed
 
 import researchkit as rk
-from researchkit.core.locks import exclusive_lock
+from researchkit.core.files import exclusive_lock
 from researchkit.engine.recipe import find_recipe
 
 BASE = {"data": "data", "steps": 12, "log_every": 1, "save_every": 3, "eval_every": 12, "device": "cpu"}

@@ -14,7 +14,7 @@ from support import cli, column, succeed
 from researchkit.cli import verbs
 from researchkit.core.config import resolve_config
 from researchkit.engine.recipe import find_recipe
-from researchkit.engine.translation import translate
+from researchkit.engine.translate import translate
 
 NO_EFFECT = None
 

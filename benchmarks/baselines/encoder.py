@@ -23,10 +23,10 @@ from torchvision.transforms import v2
 
 from baselines import Baseline, Weights, attend, rotated
 from researchkit.encoder.config import PRESETS
-from researchkit.encoder.heads import PerSlotPartialFC
-from researchkit.encoder.model import MEAN, STD
-from researchkit.encoder.patches import binned_frames, clip_frames
-from researchkit.encoder.rope import positions_of, rope_angles
+from researchkit.encoder.model.heads import PerSlotPartialFC
+from researchkit.encoder.model.network import MEAN, STD
+from researchkit.encoder.model.patches import binned_frames, clip_frames
+from researchkit.encoder.model.rope import positions_of, rope_angles
 from researchkit.media.video import Video
 
 ROWS = {"published": {"photos": 2}, "small": {"photos": 5, "clips": 5}}

@@ -21,7 +21,7 @@ from baselines import Baseline, Weights, attend, rotated, sinusoids
 from researchkit.engine.feeds import Row
 from researchkit.motion.config import PRESETS
 from researchkit.motion.losses import kinematic_matrix
-from researchkit.motion.packing import draw_clocks, pack
+from researchkit.motion.model.schedule import draw_clocks, pack
 
 SMALL = {
     name: PRESETS["tiny"][name] for name in ("width", "mlp_width", "heads", "depth", "time_width", "batch_size")

@@ -22,8 +22,8 @@ from views_speed import Dense
 from baselines import Baseline
 from researchkit.engine.feeds import Row
 from researchkit.views.config import PRESETS
-from researchkit.views.frames import fit_frames
-from researchkit.views.wrappers import repaint
+from researchkit.views.model.cameras import fit_frames
+from researchkit.views.objective import repaint
 
 SMALL = {
     name: PRESETS["tiny"][name] for name in ("width", "depth", "levels", "state_width", "image_size", "batch_size")

@@ -6,7 +6,7 @@
 __all__ = ['Free', 'Count', 'Positive', 'Amount', 'Share', 'Pretrained', 'Side', 'Frames', 'Samples', 'SamplesOrZero',
            'SamplingSteps', 'at_most', 'renamed', 'Settings', 'resolve_config', 'read_yaml']
 
-# %% ../../nbs/core/04_config.ipynb #4852a073
+# %% ../../nbs/core/04_config.ipynb #9b4b5494
 import dataclasses
 import os
 import re
@@ -21,8 +21,15 @@ from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from .documents import read_yaml as read_yaml
-from .errors import UserError, unknown_name
-from .limits import MAX_SAMPLES, MAX_SAMPLING_STEPS, MAX_SIDE, MAX_VIDEO_FRAMES, over_limit
+from researchkit.core.errors import (
+    MAX_SAMPLES,
+    MAX_SAMPLING_STEPS,
+    MAX_SIDE,
+    MAX_VIDEO_FRAMES,
+    UserError,
+    over_limit,
+    unknown_name,
+)
 
 # %% ../../nbs/core/04_config.ipynb #95f5026d
 _T = TypeVar("_T")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_features', 'TimeEmbedding', 'sincos_1d', 'sincos_2d', 'modulate']
 
-# %% ../../nbs/layers/00_embeddings.ipynb #3cc2c78b
+# %% ../../nbs/layers/00_embeddings.ipynb #1d358731
 import math
 
 import numpy as np

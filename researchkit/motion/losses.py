@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['KinematicLoss', 'jacobian', 'gram_sum', 'kinematic_matrix', 'quadratic_error']
 
-# %% ../../nbs/motion/17_losses.ipynb #baacec7d
+# %% ../../nbs/motion/17_losses.ipynb #5711cef6
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .rotations import UP, Array
-from .skeleton import PARENTS, bones_of
+from .model.skeleton import PARENTS, UP, Array, bones_of
 
 # %% ../../nbs/motion/17_losses.ipynb #b75ef4c9
 def _carried() -> Array:

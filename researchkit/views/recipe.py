@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Views']
 
-# %% ../../nbs/views/19_recipe.ipynb #9bac7b9e
+# %% ../../nbs/views/19_recipe.ipynb #724455e5
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,27 +18,26 @@ from torch import nn
 from ..core.errors import Unreadable
 from ..engine.feeds import Feed
 from ..engine.loader import Batch
-from ..engine.optimizers import Treatment
+from ..engine.optim import ParamOptions
 from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
-from ..engine.world import World
+from ..engine.runtime.distributed import World
 from ..engine.wrapper import Wrapper
 from ..media.index import Skipped, Splits
 from ..show.grids import show_images
 from ..show.panels import View
 from ..show.report import Section
 from .config import PRESETS, EvalOptions, ImportOptions, PredictOptions, ViewsConfig
-from .convert import import_model
-from .data import ClipFeed, clip_sampler, open_data, require_scenes
+from .data.index import ClipFeed, clip_sampler, open_data, require_scenes
 from .demo import preview_pictures, run_demo
 from .discs import write_discs
-from .evaluation import evaluate
-from .frames import to_pixels
-from .inspection import inspect_scenes
-from .original import RAYDER
-from .prediction import write_prediction
-from .synthesizer import ARCHITECTURE, Synthesizer, describe
-from .widgets import scene_views
-from .wrappers import Repainting
+from .inference import ARCHITECTURE, Synthesizer, describe, write_prediction
+from .model.cameras import to_pixels
+from .objective import ViewsObjective
+from .original.options import RAYDER
+from .original.weights import import_model
+from .verbs.evaluate import evaluate
+from .verbs.explore import scene_views
+from .verbs.inspect import inspect_scenes
 
 # %% ../../nbs/views/19_recipe.ipynb #0339d3bc
 _HIDDEN = tuple(
@@ -131,15 +130,15 @@ class Views(_Verbs):
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config
         inputs = (config.num_input_views or config.num_frames - 1) if config.target_mode == "heldout" else None
-        return Repainting(model, inputs, config.uses_state, self.parts.loss)
+        return ViewsObjective(model, inputs, config.uses_state, self.parts.loss)
 
-    def treat(self, name: str, parameter: nn.Parameter) -> Treatment:
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         config, is_camera = self.config, "camera_pose_head." in name or "intrinsics_head." in name
         hidden = parameter.ndim == 2 and name.endswith(_HIDDEN)
-        return Treatment(config.camera_lr_scale if is_camera else 1.0, config.weight_decay, hidden)
+        return ParamOptions(config.camera_lr_scale if is_camera else 1.0, config.weight_decay, hidden)
 
     def preview(self, model: Any) -> dict[str, Picture]:
-        scenes, clips = (self.data.splits["val"] or self.data.splits["train"]).limited(4), []
+        scenes, clips = (self.data.splits["val"] or self.data.splits["train"]).subsample(4), []
         for number in range(len(scenes)):
             with suppress(Unreadable):
                 scene, sampler = scenes.open(number), clip_sampler(self.config)

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import torch
 
-from researchkit.encoder.heads import PerSlotPartialFC, capped_slot_loss, owned_classes
-from researchkit.encoder.margins import Margin
-from researchkit.engine.world import World, join_world
+from researchkit.encoder.model.heads import PerSlotPartialFC, capped_slot_loss, owned_classes
+from researchkit.encoder.model.heads import Margin
+from researchkit.engine.runtime.distributed import World, join_world
 
 
 def check_golden_head(weight, rate, ranks, rank):
@@ -28,7 +28,7 @@ def check_golden_head(weight, rate, ranks, rank):
     sizes = [len(other["embeddings"]) for other in ranks]
     share = head(embeddings, own["slot_labels"], slots, max(sizes), capped_slot_loss).loss.sum() / sum(sizes)
     share.backward()
-    torch.testing.assert_close(world.sum_(share.detach()), own["loss"].float(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(world.all_reduce_(share.detach()), own["loss"].float(), atol=1e-4, rtol=1e-4)
     for ours, theirs in [
         (embeddings.grad, own["grad_embeddings"] / slots / len(ranks)),
         (head.weight.grad, own["grad_weight"] / slots),

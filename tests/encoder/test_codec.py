@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from researchkit.core.errors import Unreadable
-from researchkit.encoder.codec import stored_changes
-from researchkit.encoder.inputs import Inputs, codec_tokens, score_video
-from researchkit.encoder.selection import Selection
+from researchkit.encoder.model.codec import stored_changes
+from researchkit.encoder.model.codec import Inputs, codec_tokens, score_video
+from researchkit.encoder.model.patches import Selection
 from researchkit.media.video import Video
 
 INPUTS = Inputs(patch_size=16, video_size=96, clip_frames=12, num_frames=2)

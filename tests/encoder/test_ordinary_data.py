@@ -8,16 +8,16 @@ from PIL import Image
 from support import cli
 
 from researchkit.core.randomness import keyed_rng
-from researchkit.encoder.clusters import Teacher
+from researchkit.encoder.data.prepare import Teacher
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.datasets import find_sets, open_sets
-from researchkit.encoder.feeds import PatchFeed
-from researchkit.encoder.lists import read_list
-from researchkit.encoder.patches import random_box
-from researchkit.encoder.preparation import prepare_set
-from researchkit.encoder.stores import ShardStore
-from researchkit.engine.workshop import Workshop
-from researchkit.engine.world import World
+from researchkit.encoder.data.index import find_sets, open_sets
+from researchkit.encoder.data.feed import PatchFeed
+from researchkit.encoder.data.readers import read_list
+from researchkit.encoder.model.patches import random_box
+from researchkit.encoder.data.prepare import prepare_set
+from researchkit.encoder.data.readers import ShardStore
+from researchkit.engine.runtime.distributed import CacheBuilder
+from researchkit.engine.runtime.distributed import World
 from researchkit.media.shards import ShardWriter
 
 
@@ -70,7 +70,7 @@ def test_a_large_jpeg_is_decoded_as_small_as_its_crops_allow(tmp_path, settings,
         (tmp_path / name).mkdir(parents=True)
         Image.radial_gradient("L").resize((768, 512)).save(tmp_path / name / "photo.jpg", comment=name)
     config = EncoderConfig(data=(tmp_path,), image_size=(42,), **settings)
-    sets = [prepare_set(one, config, Teacher("pixels"), Workshop(None)) for one in open_sets(config, World())]
+    sets = [prepare_set(one, config, Teacher("pixels"), CacheBuilder(None)) for one in open_sets(config, World())]
     train, val = (PatchFeed(sets, split, config).images["images"](0) for split in ("train", "val"))
     assert (train.height, val.height) == (short_side, 128)
     boxes = np.array([random_box(train.size, (42, 42), config.crop_area, keyed_rng(n, "box")) for n in range(20)])

@@ -10,8 +10,8 @@ from support import cli, succeed
 
 import researchkit as rk
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.datasets import find_sets
-from researchkit.engine.world import World
+from researchkit.encoder.data.index import find_sets
+from researchkit.engine.runtime.distributed import World
 from researchkit.media.images import write_image
 
 ACTIONS = "Diving", "Archery", "Rowing"

@@ -14,8 +14,8 @@ from support import cli, losses, succeed
 
 import researchkit as rk
 from researchkit.core.errors import Unreadable
-from researchkit.encoder.datasets import apportion
-from researchkit.encoder.patches import Tokens, pasted
+from researchkit.encoder.data.index import apportion
+from researchkit.encoder.model.patches import Tokens, pasted
 from researchkit.engine.feeds import Row
 from researchkit.media.recordio import RecordFile
 from researchkit.media.shards import ShardWriter

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support import assert_agree, cli, column, losses, spawn, succeed
 
 import researchkit as rk
-from researchkit.encoder.centres import read_centres
+from researchkit.encoder.original.weights import read_centres
 
 
 def learner(small, example, **settings):

@@ -15,7 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import cli, succeed
 
 import researchkit as rk
-from researchkit.encoder.model import ViT, ViTConfig
+from researchkit.encoder.model.network import ViT, ViTConfig
 from researchkit.encoder.timm_models import load_timm_model
 from researchkit.media.tables import read_table
 

@@ -16,8 +16,8 @@ from support import assert_agree, assert_identical, column, losses
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.checkpoints import Checkpoint
-from researchkit.engine.optimizers import Treatment
+from researchkit.engine.runtime.checkpoints import Checkpoint
+from researchkit.engine.optim import ParamOptions
 from researchkit.engine.recipe import find_recipe
 from researchkit.engine.synthetic import Curve, SineFit
 
@@ -41,8 +41,8 @@ class Deep(Demanding):
         model[3].up.weight = model[2].up.weight
         return model
 
-    def treat(self, name, parameter):
-        return Treatment(weight_decay=0.1, hidden=name.startswith("model") and parameter.ndim == 2)
+    def param_options(self, name, parameter):
+        return ParamOptions(weight_decay=0.1, hidden=name.startswith("model") and parameter.ndim == 2)
 
     def preview(self, model):
         assert model(torch.ones(3)).shape == (4,)  # on the main process alone

@@ -11,14 +11,14 @@ from support import cli, column, final_tensors, train_small_groupdiff
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.optimizers import Treatment
+from researchkit.engine.optim import ParamOptions
 from researchkit.engine.recipe import find_recipe
 from researchkit.engine.synthetic import SineFit
 
 
 class Hidden(SineFit):
-    def treat(self, name, parameter):
-        return Treatment(weight_decay=0.1, hidden=parameter.ndim == 2)
+    def param_options(self, name, parameter):
+        return ParamOptions(weight_decay=0.1, hidden=parameter.ndim == 2)
 
 
 def spoil(what, steps, rank=0):

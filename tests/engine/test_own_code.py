@@ -13,9 +13,9 @@ from support import cli, contents
 
 import researchkit as rk
 from researchkit.core.secrets import redact, secret_line
-from researchkit.engine.launch import pickled
-from researchkit.engine.provenance import command_line
-from researchkit.engine.sharing import export_model
+from researchkit.engine.train.launch import pickled
+from researchkit.engine.runs.folder import command_line
+from researchkit.engine.verbs.export import export_model
 from researchkit.engine.synthetic import SineFit
 
 
@@ -67,7 +67,7 @@ cbs = Damp({})""",
     "a recipe": """
 from researchkit.engine.synthetic import SineFit
 class Mine(SineFit):
-    def treat(self, name, parameter): return super().treat(name, parameter * {})
+    def param_options(self, name, parameter): return super().param_options(name, parameter * {})
 recipe = Mine""",
 }
 
@@ -245,7 +245,7 @@ hf_hub_download_with_a_very_long_name_indeed(password=arguments.password, url=f"
 
 
 def test_a_companion_travels_without_the_place_that_it_was_loaded_from(tmp_path):
-    from researchkit.engine.sharing import _copy_pretrained
+    from researchkit.engine.verbs.export import _copy_pretrained
 
     (tmp_path / "vae").mkdir()
     (tmp_path / "vae" / "config.json").write_text(json.dumps({"_name_or_path": f"{Path.home()}/vae"}))

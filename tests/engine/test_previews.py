@@ -40,7 +40,7 @@ def test_clips_reach_the_folder_and_both_dashboards(tmp_path, monkeypatch):
 
 
 def test_clips_in_reports_and_figures(tmp_path):
-    write_report(tmp_path / "page.html", "A film", [Section("Film", pictures=[("moving", CLIP)])])
+    write_report(tmp_path / "page.html", "A film", [Section("VideoScene", pictures=[("moving", CLIP)])])
     embedded = re.search(r'base64,([^"]+)', (tmp_path / "page.html").read_text())[1]
     np.testing.assert_array_equal(frames_of(base64.b64decode(embedded)), CLIP)
     np.testing.assert_array_equal(show_picture(CLIP).axes[0].images[0].get_array()[:, -8:], CLIP[-1])

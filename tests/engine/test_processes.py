@@ -13,9 +13,9 @@ from jobs import on_ranks
 from support import assert_agree, assert_identical, column, running_until, spawn
 
 import researchkit as rk
-from researchkit.engine.checkpoints import Checkpoint, list_checkpoints
+from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import find_recipe
-from researchkit.engine.world import join_world
+from researchkit.engine.runtime.distributed import join_world
 
 SCRIPT = Path(__file__).with_name("demanding_recipe.py")
 VARIANTS = {
@@ -123,6 +123,6 @@ def test_values_of_any_length_are_gathered():
     def gather():
         world = join_world("cpu")
         for lengths in [(0, 1), (3, 100_000), *((length, 490) for length in range(480, 520))]:
-            assert world.gather(bytes(lengths[world.rank])) == [bytes(length) for length in lengths]
+            assert world.all_gather(bytes(lengths[world.rank])) == [bytes(length) for length in lengths]
 
     on_ranks(2, gather)

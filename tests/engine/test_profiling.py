@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 import researchkit as rk
-from researchkit.engine.callbacks import profiling
+from researchkit.engine.callbacks import performance as profiling
 from researchkit.engine.synthetic import SineFeed, SineFit
 
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from researchkit.engine.checkpoints import StoredPieces
+from researchkit.engine.runtime.checkpoints import StoredPieces
 from researchkit.engine.config import TrainConfig
-from researchkit.engine.plans import BlockShuffled, OnePass, Rows, Shuffled, deal, units_of
-from researchkit.engine.schedules import learning_rate
+from researchkit.engine.plans import BlockShuffled, OnePass, Rows, Shuffled, split_batch, units_of
+from researchkit.engine.optim import learning_rate
 
 parts = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=1, max_size=3)
 
@@ -22,7 +22,7 @@ parts = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=1, m
 @given(parts, st.integers(1, 9), st.none() | st.integers(1, 20))
 def test_dealing_loses_nothing_and_splits_nothing(parts, processes, most):
     plan = {f"part{n}": Rows(np.arange(units * size), size) for n, (units, size) in enumerate(parts)}
-    dealt = deal(plan, processes, most)
+    dealt = split_batch(plan, processes, most)
     hands = [hand for process in dealt for hand in process]
     rows = [sum(len(unit.indices) for unit in hand) for hand in hands]
     assert sorted(unit for hand in hands for unit in hand) == sorted(units_of(plan))

@@ -12,7 +12,7 @@ from torch import nn
 import researchkit as rk
 from researchkit.cli.flags import parse_flags
 from researchkit.engine.config import TrainConfig
-from researchkit.engine.models import open_model
+from researchkit.engine.runs.models import open_model
 from researchkit.engine.synthetic import SineFit
 
 BASE = {"steps": 6, "log_every": 1, "eval_every": 2, "save_every": 2, "device": "cpu"}
@@ -64,7 +64,7 @@ def test_named_callbacks_are_dropped_only_on_purpose(tmp_path):
 def test_steps_that_were_stored_without_a_cycle_learn(tmp_path, monkeypatch):
     start(tmp_path, schedule="cosine").run()
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("researchkit.engine.runner.with_new_cycle", lambda config, *_: config)
+        earlier_release.setattr("researchkit.engine.train.learner.with_new_cycle", lambda config, *_: config)
         resume(tmp_path, steps=12, cbs=own_parts.Stop(8)).run()
     resume(tmp_path, cbs=own_parts.Stop(10)).run()
     resume(tmp_path).run()

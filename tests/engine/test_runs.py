@@ -23,7 +23,7 @@ from support import assert_identical, column, contents, losses, records, saved_s
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.models import open_model
+from researchkit.engine.runs.models import open_model
 from researchkit.engine.plans import Shuffled
 from researchkit.engine.synthetic import SineFit
 

@@ -15,7 +15,7 @@ from support import cli, contents, succeed
 
 import researchkit as rk
 from researchkit.core.caches import ArrayCache, Chunk, Field
-from researchkit.engine.checkpoints import _digest
+from researchkit.engine.runtime.checkpoints import _digest
 from researchkit.engine.synthetic import SineFit
 from researchkit.media.shards import ShardIndex, write_shard
 

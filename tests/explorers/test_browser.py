@@ -16,7 +16,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import running_until
 
-from researchkit.motion.bvh import read_bvh
+from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.gaits import write_gaits
 
 pytestmark = pytest.mark.slow

@@ -11,11 +11,11 @@ import pytest
 from support import contents
 
 import researchkit as rk
-from researchkit.engine.explorer import Explorer
+from researchkit.engine.verbs.explore import Explorer
 from researchkit.media.video import Video
-from researchkit.motion.bvh import read_bvh
+from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.gaits import write_gaits
-from researchkit.show.curves import figure_picture
+from researchkit.show.grids import figure_picture
 from researchkit.show.grids import tile
 from researchkit.show.panels import Space, Still, note
 from researchkit.show.stage import sent

@@ -26,7 +26,7 @@ from researchkit.media import video_index
 from researchkit.media.images import read_image
 from researchkit.media.tables import read_table
 from researchkit.media.video import Video, write_video
-from researchkit.motion.bvh import read_bvh, write_bvh
+from researchkit.motion.data.bvh import read_bvh, write_bvh
 from researchkit.motion.gaits import gait
 
 MEMORY, SECONDS = 2**29, 10  # beyond what the process has at the start; CPU time, so that a busy machine passes
@@ -51,7 +51,7 @@ def capped(*arguments, seconds=SECONDS):
         sender.send(tuple(cli(*arguments)))
 
     find_recipe("groupdiff" if arguments[0] == "sweep" else arguments[0])  # imports are not what is measured
-    importlib.import_module("researchkit.engine.sweeping")
+    importlib.import_module("researchkit.engine.verbs.sweep")
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     (process := context.Process(target=run)).start()

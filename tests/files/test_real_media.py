@@ -11,7 +11,7 @@ from support import cli, losses, succeed
 
 from researchkit.core.errors import Unreadable
 from researchkit.media.video import VIDEO_SUFFIXES
-from researchkit.motion.bvh import read_bvh, write_bvh
+from researchkit.motion.data.bvh import read_bvh, write_bvh
 from researchkit.motion.gaits import gait
 
 BROKEN_VIDEOS = {"audio_only.mp4", "h264_corrupted.mp4", "vp9_invalid.webm"}

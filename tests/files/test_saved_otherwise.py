@@ -14,22 +14,22 @@ from PIL import Image
 from researchkit.core.config import resolve_config
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.datasets import find_sets
-from researchkit.encoder.listings import Reading, list_data
-from researchkit.engine.sweeps import plan_sweep
-from researchkit.engine.world import World
+from researchkit.encoder.data.index import find_sets
+from researchkit.encoder.data.listings import Reading, list_data
+from researchkit.engine.verbs.sweep import plan_sweep
+from researchkit.engine.runtime.distributed import World
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.config import Reading as GraspReading
-from researchkit.grasp.data import open_catalogue, training_data
-from researchkit.groupdiff.descriptions import _class_names
-from researchkit.groupdiff.original_cache import OriginalCache, is_original_cache
+from researchkit.grasp.data.index import open_catalogue, training_data
+from researchkit.groupdiff.original.weights import _class_names
+from researchkit.groupdiff.data.caches import OriginalCache, is_original_cache
 from researchkit.media.shards import ShardWriter
-from researchkit.motion.catalogue import find_clips
+from researchkit.motion.data.index import find_clips
 from researchkit.motion.config import DataSettings
-from researchkit.motion.joint_names import read_joint_map
-from researchkit.motion.smpl import read_rest
-from researchkit.views.camera_files import read_index, true_poses
-from researchkit.views.catalogue import find_scenes
+from researchkit.motion.data.rigs import read_joint_map
+from researchkit.motion.data.readers import read_rest
+from researchkit.views.data.camera_files import read_index, true_poses
+from researchkit.views.data.index import find_scenes
 
 styles = pytest.mark.parametrize("style", [Style(), *STYLES.values()], ids=["clean", *STYLES])
 encodings = pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

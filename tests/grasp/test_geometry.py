@@ -9,13 +9,13 @@ from shapely import Polygon
 from skimage.draw import polygon
 from skimage.feature import peak_local_max
 
-from researchkit.grasp.augment import Augmentation, augmented, mirrored_sentence
-from researchkit.grasp.coding import Coding
-from researchkit.grasp.maps import draw_maps, find_peaks
+from researchkit.grasp.data.feed import Augmentation, augmented, mirrored_sentence
+from researchkit.grasp.model.maps import TargetCoder
+from researchkit.grasp.model.maps import draw_maps, find_peaks
 from researchkit.grasp.metrics import PROTOCOLS, hits, score_question
-from researchkit.grasp.rectangles import angle_error, from_corners, iou, to_corners
-from researchkit.grasp.reference import painted
-from researchkit.grasp.scenes import Scene, Target, fitted, letterbox, shift, warp
+from researchkit.grasp.model.geometry import angle_error, from_corners, iou, to_corners
+from researchkit.grasp.model.maps import painted
+from researchkit.grasp.model.geometry import Scene, Target, fitted, letterbox, shift, warp
 from researchkit.grasp.tabletop import tabletop
 
 
@@ -75,7 +75,7 @@ def test_perfect_maps_decode_to_a_correct_grasp(photo, count, seed):
     unit = max(photo) / 640
     low, high = [8, 8, 25 * unit, 20 * unit, -90], [photo[0] - 8, photo[1] - 8, 200 * unit, 20 * unit, 90]
     grasps = np.random.default_rng(seed).uniform(low, high, (count, 5))
-    coding = Coding(416, square=bool(seed % 2), jaw=13)
+    coding = TargetCoder(416, square=bool(seed % 2), jaw=13)
     frame = coding.frame(photo)
     found = coding.grasps(perfect(coding, Target("it", grasps), frame), frame, 5)
     assert hits(found, grasps)[0] and iou(found[0, :5], grasps).max() > 0.6
@@ -84,7 +84,7 @@ def test_perfect_maps_decode_to_a_correct_grasp(photo, count, seed):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_perfect_maps_score_under_every_protocol(protocol):
-    scene, coding = tabletop(np.random.default_rng(0), size=(448, 320)), Coding(416, jaw=18)
+    scene, coding = tabletop(np.random.default_rng(0), size=(448, 320)), TargetCoder(416, jaw=18)
     frame = coding.frame(scene.image.size)
     own, other = (perfect(coding, target, frame) for target in scene.targets[:2])
     right, wrong = (

@@ -9,22 +9,22 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from researchkit.grasp.anything import from_anything_rows
-from researchkit.grasp.clip import tokenize
-from researchkit.grasp.coding import Coding, reference_losses
+from researchkit.grasp.data.formats import from_anything_rows
+from researchkit.grasp.model.encoders import tokenize
+from researchkit.grasp.model.maps import TargetCoder, reference_losses
 from researchkit.grasp.config import GraspConfig, ImportOptions
-from researchkit.grasp.convert import import_model
-from researchkit.grasp.data import Catalogue, bucket, training_data
-from researchkit.grasp.encoders import Words
+from researchkit.grasp.original.weights import import_model
+from researchkit.grasp.data.index import Catalogue, bucket, training_data
+from researchkit.grasp.model.encoders import Words
 from researchkit.grasp.labels import checked_label
-from researchkit.grasp.maps import find_peaks, grasps_at
+from researchkit.grasp.model.maps import find_peaks, grasps_at
 from researchkit.grasp.metrics import PROTOCOLS, angles_agree, hits, mask_scores, thickened
-from researchkit.grasp.model import GraspNetwork
-from researchkit.grasp.rectangles import angle_error, iou, to_corners
-from researchkit.grasp.reference import box_points, crog_iou, lgd_iou, paint_maps, reference_maps
-from researchkit.grasp.scenes import Scene, Target
-from researchkit.grasp.shards import sample_id
-from researchkit.grasp.sources import Entries, Entry, Source, from_ocid_corners, parse_cornell, parse_jacquard
+from researchkit.grasp.model.network import GraspNetwork
+from researchkit.grasp.model.geometry import angle_error, iou, to_corners
+from researchkit.grasp.model.maps import box_points, crog_iou, lgd_iou, paint_maps, reference_maps
+from researchkit.grasp.model.geometry import Scene, Target
+from researchkit.grasp.data.shards import sample_id
+from researchkit.grasp.data.readers import Entries, Entry, Source, from_ocid_corners, parse_cornell, parse_jacquard
 
 pytestmark = pytest.mark.golden
 close = np.testing.assert_allclose
@@ -72,7 +72,7 @@ def test_target_maps(golden):
 def test_letterbox(golden):
     arrays = golden("target_maps.npz")
     box = {name.removeprefix("letterbox."): value for name, value in arrays.items()}
-    image, coding = Image.fromarray(box["image_in"]), Coding(box["image"].shape[-1], reference=True)
+    image, coding = Image.fromarray(box["image_in"]), TargetCoder(box["image"].shape[-1], reference=True)
     frame = coding.frame(image.size)
     close(frame.matrix[:2], box["matrix"], atol=1e-6)
     close(np.linalg.inv(frame.matrix)[:2], box["inverse"], atol=1e-6)
@@ -99,7 +99,7 @@ def test_decoding(golden):
 
 def test_the_whole_test_loop(golden):
     arrays, protocol = golden("decode.npz"), PROTOCOLS["crog"]
-    coding = Coding(arrays["pipeline.true_mask"].shape[-1], reference=True)
+    coding = TargetCoder(arrays["pipeline.true_mask"].shape[-1], reference=True)
     frame = coding.frame((160, 120))  # the README's size; no array records it
     found, scores = [], []
     for raw, mask, true, top5 in zip(

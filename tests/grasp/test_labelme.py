@@ -12,7 +12,7 @@ from support import cli, succeed
 
 from researchkit.core.errors import UserError
 from researchkit.grasp.config import Reading
-from researchkit.grasp.data import open_catalogue
+from researchkit.grasp.data.index import open_catalogue
 from researchkit.grasp.labels import NO_LANGUAGE, open_scene
 
 CORNERS = [[20, 30], [79, 30], [79, 69], [20, 69]]  # 2,400 pixels

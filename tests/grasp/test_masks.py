@@ -13,14 +13,14 @@ from support import cli, succeed
 
 import researchkit as rk
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.grasp.coding import Coding, grasp_losses, reference_losses
+from researchkit.grasp.model.maps import TargetCoder, grasp_losses, reference_losses
 from researchkit.grasp.config import Reading
-from researchkit.grasp.data import open_catalogue
+from researchkit.grasp.data.index import open_catalogue
 from researchkit.grasp.labels import Member, open_scene, stored_regions
 from researchkit.grasp.metrics import score_question
-from researchkit.grasp.misread import misread_masks
+from researchkit.grasp.data.index import misread_masks
 from researchkit.grasp.recipe import Grasp
-from researchkit.grasp.scenes import Target
+from researchkit.grasp.model.geometry import Target
 
 SIZE = (150, 110)
 CREAM = (224, 224, 192)
@@ -183,7 +183,7 @@ def test_shards_hold_exactly_the_object_and_keep_what_is_ignored(tmp_path):
 
 @pytest.mark.parametrize("reference", [False, True])
 def test_ignored_pixels_count_in_neither_the_loss_nor_the_iou(reference):
-    coding = Coding(160, reference=reference)
+    coding = TargetCoder(160, reference=reference)
     frame = coding.frame(SIZE)
     void = drawn("rectangle", [105, 0, 149, 109])
     target = Target("it", np.array([[66, 48, 50, 16, 0.0]]), grey(255 * BLOCK), grey(255 * void))

@@ -15,13 +15,13 @@ from torch import nn
 
 import researchkit as rk
 from researchkit.core.errors import UserError
-from researchkit.grasp.clip import ClipImage, ClipText
-from researchkit.grasp.coding import Coding
+from researchkit.grasp.model.encoders import ClipImage, ClipText
+from researchkit.grasp.model.maps import TargetCoder
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.labels import Label
-from researchkit.grasp.model import GraspNetwork
+from researchkit.grasp.model.network import GraspNetwork
 from researchkit.grasp.recipe import Grasp
-from researchkit.grasp.rectangles import to_corners
+from researchkit.grasp.model.geometry import to_corners
 from researchkit.grasp.tabletop import tabletop, write_tabletops
 from researchkit.media.weights import read_weights
 
@@ -175,7 +175,7 @@ def test_shards_do_not_outlive_an_edited_photo(tmp_path):
 @pytest.mark.parametrize("reference", [False, True])
 def test_the_guide_is_the_predicted_mask(reference):
     settings = GraspConfig(outputs="both", mask_guided=True, reference=reference, **GraspConfig.small_network)
-    network, coding = GraspNetwork(settings.to_dict()).eval().requires_grad_(False), Coding(64, reference=reference)
+    network, coding = GraspNetwork(settings.to_dict()).eval().requires_grad_(False), TargetCoder(64, reference=reference)
     network.proj.txt.weight[-1] = 0
     for bias in range(-6, 7):
         network.proj.txt.bias[-1] = bias

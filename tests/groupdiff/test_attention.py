@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.attention import attention_picture, group_attention
-from researchkit.groupdiff.model import GroupDiT
+from researchkit.groupdiff.inference import attention_picture, group_attention
+from researchkit.groupdiff.model.network import GroupDiT
 
 
 def example(**changes):

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.engine.workshop import Workshop
-from researchkit.engine.world import World
-from researchkit.groupdiff.caches import feature_cache, latent_cache
-from researchkit.groupdiff.tokenizers import Tokenizer, as_sequence, open_tokenizer
+from researchkit.engine.runtime.distributed import CacheBuilder
+from researchkit.engine.runtime.distributed import World
+from researchkit.groupdiff.data.caches import feature_cache, latent_cache
+from researchkit.groupdiff.model.tokenizers import Tokenizer, as_sequence, open_tokenizer
 from researchkit.layers.image_features import FeatureEncoder
 from researchkit.media.folders import scan_class_folders
 from researchkit.media.images import center_crop, read_image, to_array
@@ -65,7 +65,7 @@ def photos(tmp_path_factory):
 
 def test_latents_are_the_posteriors_of_both_flips(photos, tmp_path):
     files, tokenizer = listed(photos), Noisy()
-    cache = pickle.loads(pickle.dumps(latent_cache(files, 8, tokenizer, Workshop(tmp_path))))
+    cache = pickle.loads(pickle.dumps(latent_cache(files, 8, tokenizer, CacheBuilder(tmp_path))))
     assert (len(cache), cache.shape, list(cache.unreadable)) == (COUNT, (2, 4, 4), BAD)
     for index in (0, 4, 6, 255, 256, 298):
         image = crop(files.path(index), 8).permute(0, 3, 1, 2) / 127.5 - 1
@@ -81,9 +81,9 @@ def test_latents_are_the_posteriors_of_both_flips(photos, tmp_path):
 
 
 def test_threads_ranks_and_autocast_change_no_byte(photos, tmp_path):
-    plain, filters = latent_cache(listed(photos), 8, Noisy(), Workshop(tmp_path / "a")), list(warnings.filters)
+    plain, filters = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "a")), list(warnings.filters)
     with torch.autocast("cpu"):
-        other = latent_cache(listed(photos), 8, Noisy(), Workshop(tmp_path / "b", World(rank=1, size=2)), workers=3)
+        other = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "b", World(rank=1, size=2)), workers=3)
     assert (other.path / "mirrored.npy").read_bytes() == (plain.path / "mirrored.npy").read_bytes()
     assert other.unreadable == plain.unreadable and warnings.filters == filters
 
@@ -91,23 +91,23 @@ def test_threads_ranks_and_autocast_change_no_byte(photos, tmp_path):
 def test_two_processes_build_what_one_does(photos, tmp_path):
     script = """
 import sys
-from researchkit.engine.workshop import Workshop
-from researchkit.engine.world import World
-from researchkit.groupdiff.caches import latent_cache
-from researchkit.groupdiff.tokenizers import open_tokenizer
+from researchkit.engine.runtime.distributed import CacheBuilder
+from researchkit.engine.runtime.distributed import World
+from researchkit.groupdiff.data.caches import latent_cache
+from researchkit.groupdiff.model.tokenizers import open_tokenizer
 from researchkit.media.folders import scan_class_folders
 files = scan_class_folders([sys.argv[1]]).splits["train"]
-latent_cache(files, 8, open_tokenizer("pixels"), Workshop(sys.argv[2], World(rank=int(sys.argv[3]), size=2)))
+latent_cache(files, 8, open_tokenizer("pixels"), CacheBuilder(sys.argv[2], World(rank=int(sys.argv[3]), size=2)))
 """
     ranks = [subprocess.Popen([sys.executable, "-c", script, photos, tmp_path / "two", rank]) for rank in "01"]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
-    alone = latent_cache(listed(photos), 8, open_tokenizer("pixels"), Workshop(tmp_path / "one")).path
+    alone = latent_cache(listed(photos), 8, open_tokenizer("pixels"), CacheBuilder(tmp_path / "one")).path
     assert (tmp_path / "two" / alone.name / "plain.npy").read_bytes() == (alone / "plain.npy").read_bytes()
 
 
 def test_copies_share_a_cache_and_changes_do_not(photos, tmp_path):
     def cache_of(folder, tokenizer=None, size=8):
-        return latent_cache(listed(folder), size, tokenizer or Noisy(), Workshop(tmp_path / "caches"))
+        return latent_cache(listed(folder), size, tokenizer or Noisy(), CacheBuilder(tmp_path / "caches"))
 
     first, copy, tokenizer = cache_of(photos), shutil.copytree(photos, tmp_path / "copy"), Noisy()
     shared = cache_of(copy, tokenizer)
@@ -124,7 +124,7 @@ def test_copies_share_a_cache_and_changes_do_not(photos, tmp_path):
 
 def test_deterministic_grey_sequences(photos, tmp_path):
     files = listed(photos).subset([9])
-    cache = latent_cache(files, 4, as_sequence(open_tokenizer("pixels", 1), 4), Workshop(tmp_path))
+    cache = latent_cache(files, 4, as_sequence(open_tokenizer("pixels", 1), 4), CacheBuilder(tmp_path))
     expected = crop(files.path(0), 4)[..., 0].flip(2).reshape(1, 16) / 127.5 - 1
     np.testing.assert_array_equal(cache.draw(0, np.random.default_rng(0), True), expected)
 
@@ -133,15 +133,15 @@ def test_a_broken_tokenizer_is_not_cached(photos, tmp_path):
     tokenizer = Noisy()
     tokenizer.layer.bias[0] = torch.nan
     with pytest.raises(UserError, match="noisy gives NaN .*000.jpg"):
-        latent_cache(listed(photos), 8, tokenizer, Workshop(tmp_path), workers=2)
+        latent_cache(listed(photos), 8, tokenizer, CacheBuilder(tmp_path), workers=2)
 
 
 def test_features(photos, tmp_path):
     files, encoder = listed(photos), Linear()
-    cache = feature_cache(files, encoder, Workshop(tmp_path), workers=2)
+    cache = feature_cache(files, encoder, CacheBuilder(tmp_path), workers=2)
     assert np.flatnonzero(~cache.usable).tolist() == BAD and not cache.features[BAD].any()
     for index in (0, 6, 298):
         feature = encoder(crop(files.path(index), 4))[0]
         np.testing.assert_allclose(cache.features[index], feature / feature.norm(), atol=1e-6)
     assert len(pickle.dumps(cache)) < cache.features.nbytes / 4
-    assert feature_cache(files, Linear(seed=1), Workshop(tmp_path)).path != cache.path
+    assert feature_cache(files, Linear(seed=1), CacheBuilder(tmp_path)).path != cache.path

@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.adapt import adapt_weights
-from researchkit.groupdiff.convert import read_original
-from researchkit.groupdiff.mar import MAR
-from researchkit.groupdiff.model import GroupDiT
+from researchkit.groupdiff.model.adapt import adapt_weights
+from researchkit.groupdiff.original.weights import read_original
+from researchkit.groupdiff.model.mar import MAR
+from researchkit.groupdiff.model.network import GroupDiT
 
 COMMON = dict(input_size=4, patch_size=2, channels=3, width=16, depth=1, heads=2, num_classes=3)
 SETTINGS = {

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 from torch_fidelity import FeatureExtractorInceptionV3
 
-from researchkit.groupdiff.inception import Inception, WeightsUnavailable, fetch_inception_weights
+from researchkit.groupdiff.metrics import Inception, WeightsUnavailable, fetch_inception_weights
 
 FILE_NAME = "weights-inception-2015-12-05-6726825d.pth"
 

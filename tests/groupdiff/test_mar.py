@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils.data import default_collate
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.mar import MAR, MAR_SIZES, draw_mask_count, draw_training_noise, to_tokens
-from researchkit.groupdiff.mar_sampling import plan_rounds, sample_mar
-from researchkit.groupdiff.sampling import sample_ddpm
+from researchkit.groupdiff.model.mar import MAR, MAR_SIZES, draw_mask_count, draw_training_noise, to_tokens
+from researchkit.groupdiff.model.mar import plan_rounds, sample_mar
+from researchkit.groupdiff.model.sampling import sample_ddpm
 
 TINY = dict(input_size=6, patch_size=2, channels=2, width=16, depth=1, heads=2, num_classes=3)
 TINY |= dict(head_width=12, head_depth=2, class_copies=2, dropout=0.0)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from researchkit.groupdiff.convert import read_original
-from researchkit.groupdiff.mar import MAR, from_tokens, to_tokens
-from researchkit.groupdiff.mar_sampling import plan_rounds
+from researchkit.groupdiff.original.weights import read_original
+from researchkit.groupdiff.model.mar import MAR, from_tokens, to_tokens
+from researchkit.groupdiff.model.mar import plan_rounds
 
 pytestmark = pytest.mark.golden
 

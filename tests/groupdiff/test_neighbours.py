@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.caches import store_features
-from researchkit.groupdiff.neighbours import _ExactSearch, claim_groups, neighbour_table
+from researchkit.groupdiff.data.caches import store_features
+from researchkit.groupdiff.data.groups import _ExactSearch, claim_groups, neighbour_table
 
 
 def stored(values, root):

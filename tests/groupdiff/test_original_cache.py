@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.groupdiff.original_cache import OriginalCache, is_original_cache
+from researchkit.groupdiff.data.caches import OriginalCache, is_original_cache
 
 LABELS = [0, 0, 0, 1, 1, 1, 1, 2, 2, 2]
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.diffusion import GaussianDiffusion, kept_steps
-from researchkit.groupdiff.flow import Flow
-from researchkit.groupdiff.guidance import Guidance, guided
-from researchkit.groupdiff.model import GroupDiT
-from researchkit.groupdiff.sampling import DIFFUSION_SAMPLERS, FLOW_SAMPLERS, check_sampler, denoising_steps
+from researchkit.groupdiff.model.diffusion import GaussianDiffusion, kept_steps
+from researchkit.groupdiff.model.diffusion import Flow
+from researchkit.groupdiff.model.sampling import Guidance, guided
+from researchkit.groupdiff.model.network import GroupDiT
+from researchkit.groupdiff.model.sampling import DIFFUSION_SAMPLERS, FLOW_SAMPLERS, check_sampler, denoising_steps
 
 DIFFUSION, FLOW = GaussianDiffusion(), Flow()
 both_processes = pytest.mark.parametrize("process", [DIFFUSION, FLOW], ids=["diffusion", "flow"])

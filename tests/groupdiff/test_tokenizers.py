@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.tokenizers import as_sequence, open_tokenizer
+from researchkit.groupdiff.model.tokenizers import as_sequence, open_tokenizer
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}

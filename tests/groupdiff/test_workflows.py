@@ -19,9 +19,9 @@ from support import train_small_groupdiff as train
 from torch_fidelity import FeatureExtractorInceptionV3
 
 import researchkit as rk
-from researchkit.groupdiff import reference
+from researchkit.groupdiff import metrics as reference
 from researchkit.groupdiff.demo import write_digits
-from researchkit.groupdiff.model import GroupDiT
+from researchkit.groupdiff.model.network import GroupDiT
 from researchkit.layers.image_features import open_encoder
 
 

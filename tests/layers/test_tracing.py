@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.export import Dim
 
-from researchkit.encoder.model import ViT, ViTConfig
+from researchkit.encoder.model.network import ViT, ViTConfig
 from researchkit.grasp.config import GraspConfig
-from researchkit.grasp.encoders import Words
-from researchkit.grasp.model import GraspNetwork
-from researchkit.groupdiff.mar import MAR
-from researchkit.groupdiff.model import GroupDiT
-from researchkit.motion.model import random_denoiser
-from researchkit.motion.prompts import Text
-from researchkit.views.model import ViewNetwork
+from researchkit.grasp.model.encoders import Words
+from researchkit.grasp.model.network import GraspNetwork
+from researchkit.groupdiff.model.mar import MAR
+from researchkit.groupdiff.model.network import GroupDiT
+from researchkit.motion.model.network import random_denoiser
+from researchkit.motion.model.network import Text
+from researchkit.views.model.network import ViewNetwork
 
 
 def encoder():

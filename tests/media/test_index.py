@@ -15,20 +15,20 @@ from support import cli, succeed
 import researchkit as rk
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.datasets import find_sets
+from researchkit.encoder.data.index import find_sets
 from researchkit.engine.runs.trained import TrainingRecord
 from researchkit.engine.verbs.evaluate import eval_rows
-from researchkit.engine.world import World
+from researchkit.engine.runtime.distributed import World
 from researchkit.grasp.config import GraspConfig
-from researchkit.grasp.data import index_of as grasp_index
-from researchkit.grasp.data import open_catalogue, training_data
+from researchkit.grasp.data.index import index_of as grasp_index
+from researchkit.grasp.data.index import open_catalogue, training_data
 from researchkit.media.file_lists import FileList
 from researchkit.media.fingerprints import Contents, first_copies
 from researchkit.media.images import read_image
 from researchkit.media.index import TEST, TRAIN, VAL, SampleIndex, split
 from researchkit.media.shards import write_shard
 from researchkit.views.config import ViewsConfig
-from researchkit.views.data import open_data
+from researchkit.views.data.index import open_data
 from researchkit.views.discs import write_discs
 
 

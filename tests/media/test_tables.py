@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.media.lines import number_rows
+from researchkit.media.tables import number_rows
 from researchkit.media.tables import read_rows, read_table, write_table
 
 FORMS = [

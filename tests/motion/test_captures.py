@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from researchkit.core.errors import Unreadable
-from researchkit.motion.bvh import write_bvh
-from researchkit.motion.captures import CaptureReader
-from researchkit.motion.decoding import Decoder, decode, layout_with
-from researchkit.motion.features import canonical, encode, pooled_std
+from researchkit.motion.data.bvh import write_bvh
+from researchkit.motion.data.readers import CaptureReader
+from researchkit.motion.model.features import Decoder, decode, layout_with
+from researchkit.motion.model.features import canonical, encode, pooled_std
 from researchkit.motion.gaits import GAITS, gait
-from researchkit.motion.outputs import Motion
-from researchkit.motion.rotations import axis_named, shortest_arc, turned, yaw
-from researchkit.motion.skeleton import JOINTS, Poses
-from researchkit.motion.smpl import read_rest, write_smpl
+from researchkit.motion.data.writers import Motion
+from researchkit.motion.model.skeleton import axis_named, shortest_arc, turned, yaw
+from researchkit.motion.model.skeleton import JOINTS, Poses
+from researchkit.motion.data.readers import read_rest, write_smpl
 
 NOT_HUMAN = "rotation_first_root"
 

@@ -11,23 +11,23 @@ from safetensors.torch import load_file
 from support import cli
 
 import researchkit as rk
-from researchkit.motion import skeleton
-from researchkit.motion.attention import frame_mask
-from researchkit.motion.bvh import read_bvh
+from researchkit.motion.model import skeleton
+from researchkit.motion.model.network import frame_mask
+from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.config import PRESETS, MotionConfig
-from researchkit.motion.decoding import Decoder, decode
-from researchkit.motion.features import canonical, encode
-from researchkit.motion.generator import MotionModel, describe
+from researchkit.motion.model.features import Decoder, decode
+from researchkit.motion.model.features import canonical, encode
+from researchkit.motion.inference import MotionModel, describe
 from researchkit.motion.losses import gram_sum, kinematic_matrix
 from researchkit.motion.metrics import diversity, fid, retrieval
-from researchkit.motion.packing import band_at, pack, packed_mask
-from researchkit.motion.prompts import lay_out
-from researchkit.motion.rotations import from_6d
-from researchkit.motion.sampling import Sampler, sample
-from researchkit.motion.schedule import Clock, Flow, coefficients
-from researchkit.motion.streaming import FeatureStream, Guide
-from researchkit.motion.t2m import OWN_TAGS, TAGS, Evaluator
-from researchkit.motion.wrappers import Denoising
+from researchkit.motion.model.schedule import band_at, pack, packed_mask
+from researchkit.motion.model.network import lay_out
+from researchkit.motion.model.skeleton import from_6d
+from researchkit.motion.model.sampling import Sampler, sample
+from researchkit.motion.model.schedule import Clock, Flow, coefficients
+from researchkit.motion.model.sampling import FeatureStream, Guide
+from researchkit.motion.metrics import OWN_TAGS, TAGS, Evaluator
+from researchkit.motion.objective import Denoising
 
 pytestmark = pytest.mark.golden
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from support import devices
 
 from researchkit.motion.config import MotionConfig
-from researchkit.motion.generator import MotionModel, describe
-from researchkit.motion.graphs import FixedGuide
-from researchkit.motion.model import random_denoiser
-from researchkit.motion.sampling import Sampler
-from researchkit.motion.schedule import Clock
-from researchkit.motion.skeleton import T_POSE
-from researchkit.motion.streaming import FeatureStream, Guide
+from researchkit.motion.inference import MotionModel, describe
+from researchkit.motion.model.sampling import StaticGuidedDenoiser
+from researchkit.motion.model.network import random_denoiser
+from researchkit.motion.model.sampling import Sampler
+from researchkit.motion.model.schedule import Clock
+from researchkit.motion.model.skeleton import T_POSE
+from researchkit.motion.model.sampling import FeatureStream, Guide
 
 LONG = " ".join(f"word{number}" for number in range(40))  # more tokens than the first bucket holds
 
@@ -40,7 +40,7 @@ def test_fixed_shapes_change_nothing(texts, clock, attention, guidance, context,
     model, sampler = random_model(6), Sampler(clock, attention=attention, guidance=guidance, context=context)
     noise, clean = torch.randn(2, 6 * len(texts), 2, 6, generator=torch.Generator().manual_seed(0))
     results = []
-    for kind in (Guide, FixedGuide):
+    for kind in (Guide, StaticGuidedDenoiser):
         stream = FeatureStream(kind(model.network, model.encode, sampler))
         pieces = [
             stream.push((texts[n // 6], "stop"), frame, given=clean[n] if n < history else None)
@@ -77,7 +77,7 @@ def test_16_bits_are_kept_from_when_the_stream_was_made(device):
 
     exact = frames(Guide(model.network, model.encode, sampler))
     with torch.autocast(device, torch.bfloat16):
-        guide = FixedGuide(model.network, model.encode, sampler, recorded=device == "cuda")
+        guide = StaticGuidedDenoiser(model.network, model.encode, sampler, recorded=device == "cuda")
     assert 1e-4 < (frames(guide) - exact).norm() / exact.norm() < 0.03
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
 

@@ -12,8 +12,8 @@ import researchkit as rk
 from researchkit.core.errors import UserError
 from researchkit.motion.gaits import write_gaits
 from researchkit.motion.metrics import ground_speed
-from researchkit.motion.prompts import open_encoder
-from researchkit.motion.skeleton import JOINTS, bones_of
+from researchkit.motion.model.network import open_encoder
+from researchkit.motion.model.skeleton import JOINTS, bones_of
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from support import cli, succeed
 
 from researchkit.core.errors import Unreadable
-from researchkit.motion.captures import CaptureReader
+from researchkit.motion.data.readers import CaptureReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gimbal lock")
 

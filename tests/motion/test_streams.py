@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 import researchkit as rk
 from researchkit.core.errors import UserError
-from researchkit.motion.attention import frame_mask
+from researchkit.motion.model.network import frame_mask
 from researchkit.motion.config import MotionConfig, SamplingOptions
-from researchkit.motion.generator import MotionModel, describe
-from researchkit.motion.model import random_denoiser
-from researchkit.motion.packing import band_at, draw_clocks, pack
-from researchkit.motion.sampling import Sampler, sample
-from researchkit.motion.schedule import Clock, Flow
-from researchkit.motion.skeleton import T_POSE
-from researchkit.motion.streaming import FeatureStream, Guide
-from researchkit.motion.wrappers import Denoising
+from researchkit.motion.inference import MotionModel, describe
+from researchkit.motion.model.network import random_denoiser
+from researchkit.motion.model.schedule import band_at, draw_clocks, pack
+from researchkit.motion.model.sampling import Sampler, sample
+from researchkit.motion.model.schedule import Clock, Flow
+from researchkit.motion.model.skeleton import T_POSE
+from researchkit.motion.model.sampling import FeatureStream, Guide
+from researchkit.motion.objective import Denoising
 
 NOISES, PREDICTIONS = ["linear", "exponential", "exponential_rev", "diffusion"], ["vel", "x0", "eps"]
 

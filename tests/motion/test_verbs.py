@@ -12,7 +12,7 @@ import researchkit as rk
 from researchkit.media.video import Video
 from researchkit.motion.gaits import write_gaits
 from researchkit.motion.metrics import NOT_ENOUGH
-from researchkit.motion.t2m import Movements, Summary
+from researchkit.motion.metrics import Movements, Summary
 
 PROMPTS = ("--text", "a person walks", "--seconds", 0.5, "--text", "$(sits) <b>", "--seconds", 0.25)
 

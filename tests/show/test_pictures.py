@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torchvision.utils import make_grid
 
-from researchkit.show.curves import loss_picture, plot_losses, smooth
+from researchkit.show.grids import loss_picture, plot_losses, smooth
 from researchkit.show.grids import labelled_rows, short_text, show_images, tile
 
 sides = st.integers(1, 7)
@@ -88,7 +88,8 @@ def test_reading_and_drawing_load_neither_torch_nor_pyplot():
     code = """
 import sys, numpy
 import researchkit.media.folders, researchkit.show.report
-from researchkit.show import curves, grids
+from researchkit.show import grids as curves
+from researchkit.show import grids
 curves.loss_picture([])
 grids.labelled_rows([numpy.zeros((1, 8, 8, 1), "uint8")], ["a"])
 assert not {"torch", "matplotlib.pyplot"} & set(sys.modules)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from researchkit.engine.models import StoredModel
+from researchkit.engine.runs.models import StoredModel
 from researchkit.views.config import ViewsConfig
-from researchkit.views.synthesizer import Synthesizer, describe
+from researchkit.views.inference import Synthesizer, describe
 
 
 @pytest.fixture(scope="session")

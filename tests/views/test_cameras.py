@@ -14,8 +14,8 @@ from views.scene_files import poses_of, write_colmap, write_frames, write_transf
 from researchkit.core.errors import Unreadable
 from researchkit.media.images import read_image
 from researchkit.media.video import write_video
-from researchkit.views.camera_files import read_colmap, true_cameras
-from researchkit.views.catalogue import find_scenes
+from researchkit.views.data.camera_files import read_colmap, true_cameras
+from researchkit.views.data.index import find_scenes
 
 forms = pytest.mark.parametrize("binary", [False, True], ids=["text", "binary"])
 NAN = {"transform_matrix": np.full((4, 4), np.nan).tolist()}

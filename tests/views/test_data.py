@@ -11,10 +11,10 @@ from support import cli, column
 from researchkit.core.errors import Unreadable, UserError
 from researchkit.engine.feeds import Row
 from researchkit.engine.plans import BlockShuffled
-from researchkit.engine.world import World
+from researchkit.engine.runtime.distributed import World
 from researchkit.media.shards import ShardWriter, write_shard
 from researchkit.media.video import write_video
-from researchkit.views.camera_files import (
+from researchkit.views.data.camera_files import (
     read_index,
     read_middlebury,
     read_projection,
@@ -22,10 +22,10 @@ from researchkit.views.camera_files import (
     read_transforms,
     true_poses,
 )
-from researchkit.views.catalogue import find_scenes
-from researchkit.views.clips import ClipSampler
+from researchkit.views.data.index import find_scenes
+from researchkit.views.data.readers import ClipSampler
 from researchkit.views.config import ViewsConfig
-from researchkit.views.data import ClipFeed, open_data
+from researchkit.views.data.index import ClipFeed, open_data
 from researchkit.views.discs import write_discs
 
 QUICK = ("--preset", "tiny", "--image-size", 8, "--steps", 2, "--log-every", 1)

@@ -8,7 +8,7 @@ import pytest
 from support import cli, succeed
 from views.scene_files import write_frames, write_transforms
 
-from researchkit.views.catalogue import find_scenes
+from researchkit.views.data.index import find_scenes
 
 
 def scenes_in(*paths):
@@ -145,7 +145,7 @@ def test_a_run_that_took_copies_for_scenes_must_be_forked(tmp_path, monkeypatch)
     data, run = write_copies(tmp_path / "data", 2), tmp_path / "run"
     flags = ("views", "train", "--preset", "tiny", "--image-size", 8, "--data", data)
     with monkeypatch.context() as earlier:
-        earlier.setattr("researchkit.views.catalogue.keep_frames", lambda folder, listing: [])
+        earlier.setattr("researchkit.views.data.index.keep_frames", lambda folder, listing: [])
         succeed(cli(*flags, "--steps", 1, "--reader-version", 1, "--out", run))
     refused = cli(*flags, "--steps", 2, "--out", run)
     assert refused.status == 2 and "corrected readers" in refused.err and "--fork-from" in refused.err

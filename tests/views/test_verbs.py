@@ -15,16 +15,16 @@ from support import cli, spawn, succeed
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.world import World
+from researchkit.engine.runtime.distributed import World
 from researchkit.media.video import Video, write_video
-from researchkit.views.camera_files import true_poses
-from researchkit.views.cameras import Cameras, pluecker_rays
-from researchkit.views.catalogue import find_scenes
+from researchkit.views.data.camera_files import true_poses
+from researchkit.views.model.cameras import Cameras, pluecker_rays
+from researchkit.views.data.index import find_scenes
 from researchkit.views.config import EvalOptions
 from researchkit.views.discs import disc_clip, write_discs
-from researchkit.views.evaluation import evaluate
+from researchkit.views.verbs.evaluate import evaluate
 from researchkit.views.metrics import psnr, ssim
-from researchkit.views.synthesizer import Synthesizer
+from researchkit.views.inference import Synthesizer
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_both_camera_files_give_the_models_rays_in_each_photos_own_pixels(model_
     assert facts["cameras"] == 3 and len(Video(out / "path.mp4")) == 9
     assert [(out / frame["file_path"]).resolve() for frame in frames] == [photos / name for name in sizes]
     cameras = shaken.predict(photos).cameras
-    rays = pluecker_rays(cameras.seen_from(cameras[:1]), 16, 16, torch.float64).numpy()
+    rays = pluecker_rays(cameras.relative_to(cameras[:1]), 16, 16, torch.float64).numpy()
     lenses, images = ((out / f"colmap/{name}.txt").read_text().split("\n")[1:] for name in ("cameras", "images"))
     for number, (frame, (width, height)) in enumerate(zip(frames, sizes.values(), strict=True)):
         side = min(width, height)  # the centre of the model's pixel (3, 12), in the photo
