@@ -99,6 +99,6 @@ website:
           - {section: Callbacks, contents: "engine/callbacks/*.ipynb"}
           - {section: Train, contents: "engine/train/*.ipynb"}
           - {section: Verbs, contents: "engine/verbs/*.ipynb"}
-          - engine/40_synthetic.ipynb
-          - engine/41_file_recipe.ipynb
+          - engine/41_synthetic.ipynb
+          - engine/42_file_recipe.ipynb
       - {section: Command line, contents: "cli/*.ipynb"}

@@ -20,7 +20,8 @@ from typing import Any, Literal
 import tyro
 
 from .flags import parse_flags, peek
-from ..core.config import read_yaml, resolve_config
+from ..core.config import resolve_config
+from ..core.documents import read_yaml
 from ..core.errors import UserError
 from ..core.files import checking_writes
 from ..engine.recipe import Parts, RecipeClass, find_recipe

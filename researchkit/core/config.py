@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Free', 'Count', 'Positive', 'Amount', 'Share', 'Pretrained', 'Side', 'Frames', 'Samples', 'SamplesOrZero',
-           'SamplingSteps', 'at_most', 'renamed', 'Settings', 'resolve_config', 'read_yaml']
+           'SamplingSteps', 'at_most', 'Settings', 'resolve_config']
 
-# %% ../../nbs/core/04_config.ipynb #9b4b5494
+# %% ../../nbs/core/04_config.ipynb #cd6d1b2e
 import dataclasses
 import os
 import re
@@ -20,7 +20,7 @@ from annotated_types import Ge, Le
 from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from .documents import read_yaml as read_yaml
+from .documents import read_yaml
 from researchkit.core.errors import (
     MAX_SAMPLES,
     MAX_SAMPLING_STEPS,
@@ -60,7 +60,7 @@ Samples = Annotated[Positive, at_most(MAX_SAMPLES, "samples")]
 SamplesOrZero = Annotated[Count, at_most(MAX_SAMPLES, "samples")]
 SamplingSteps = Annotated[Positive, at_most(MAX_SAMPLING_STEPS, "steps")]
 
-# %% ../../nbs/core/04_config.ipynb #72e19fce
+# %% ../../nbs/core/04_config.ipynb #f65b7cb3
 _all_ = [
     "Free",
     "Count",
@@ -68,7 +68,6 @@ _all_ = [
     "Amount",
     "Share",
     "Pretrained",
-    "read_yaml",
     "Side",
     "Frames",
     "Samples",
@@ -144,26 +143,12 @@ def _anchor_pretrained(name: str | None, folder: Path) -> str | None:
         str(path) if name and (os.path.isfile(path) or (os.path.isdir(path) and any(path.glob("*.json")))) else name
     )
 
-# %% ../../nbs/core/04_config.ipynb #d54100ec
-def renamed(values: Mapping[str, Any], former_names: Mapping[str, str]) -> dict[str, Any]:
-    """`values` under their present names."""
-    present = {}
-    for name, value in values.items():
-        new = former_names.get(name, name)
-        if new != name and new in values:
-            raise UserError(f"{name} is the former name of {new}; give only {new}")
-        if new != name and name.endswith("_percent") and isinstance(value, int | float):
-            value = value / 100
-        present[new] = renamed(value, former_names) if isinstance(value, dict) else value
-    return present
-
-# %% ../../nbs/core/04_config.ipynb #f4f70727
+# %% ../../nbs/core/04_config.ipynb #fa503ae4
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The base of every config."""
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    former_names: ClassVar[dict[str, str]] = {}  # each with the present one
 
     @classmethod
     def hints(cls) -> dict[str, Any]:
@@ -174,7 +159,7 @@ class Settings:
     def updated(self, values: Mapping[str, Any], file: Path | None = None) -> Self:
         """A copy with `values`, which are checked; `file` is where they were written."""
         hints, source, changes = self.hints(), str(file or ""), {}
-        for name, value in renamed(values, self.former_names).items():
+        for name, value in values.items():
             if name not in hints:
                 raise unknown_name("setting", str(name), hints, source)
             if pretrained := _PRETRAINED in getattr(hints[name], "__metadata__", ()):
@@ -197,7 +182,7 @@ class Settings:
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The settings that alter training and are not what `stored`, an earlier `to_dict`, says."""
         # A setting that an older release did not store had, in effect, its default.
-        before, now = type(self)().to_dict() | renamed(stored, self.former_names), self.to_dict()
+        before, now = type(self)().to_dict() | dict(stored), self.to_dict()
         return [
             f"{name} was {before[name]} and is now {now[name]}"
             for name, hint in self.hints().items()

@@ -109,7 +109,7 @@ def _side_by_side(model: Any, paths: list[Path]) -> Pixels:
 # %% ../../nbs/encoder/22_demo.ipynb #76c34719
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Section:
     """Train under `folder`, or resume there, and report on both models."""
-    from researchkit.engine.callbacks.trackers import read_metrics
+    from researchkit.engine.runs.scores import read_metrics
 
     output = OutputFolder(folder, ["inputs.gif"])
     results = compare_inputs(recipe, folder, steps)

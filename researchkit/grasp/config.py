@@ -139,17 +139,11 @@ def values_of(settings: Settings, part: type[Settings]) -> dict[str, Any]:
     values = settings.to_dict()
     return {field.name: values[field.name] for field in fields(part)}
 
-# %% ../../nbs/grasp/06_config.ipynb #ea5d49b4
+# %% ../../nbs/grasp/06_config.ipynb #ed0ea539
 @dataclass(frozen=True, kw_only=True)
 class GraspConfig(Architecture, Reading, TrainConfig):
     """Train a model that finds a grasp from a photo and a sentence."""
 
-    former_names = {
-        "input_size": "image_size",
-        "depth": "use_depth",
-        "jitter": "colour_jitter",
-        "val_percent": "val_share",
-    }
     zero_is_a_request = ("paste_real",)
     small_network: ClassVar[dict[str, Any]] = {
         **{"image_encoder": "clip", "image_width": 4, "image_layers": (1, 1, 1, 1), "image_heads": 1},

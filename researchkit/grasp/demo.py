@@ -40,7 +40,7 @@ def _answers(model: Any, tables: int = 3) -> Picture:
 # %% ../../nbs/grasp/22_demo.ipynb #419319bf
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None, scenes: int = 600) -> Section:
     """Train under `folder`, or resume there, and report on held-out tables."""
-    from researchkit.engine.callbacks.trackers import read_metrics
+    from researchkit.engine.runs.scores import read_metrics
     from researchkit.engine.train.learner import learner
 
     names = ("grasps.png", "loss.png")

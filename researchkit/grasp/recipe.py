@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from ..core.errors import UserError
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
-from ..engine.plans import subsample
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.checkpoints import list_checkpoints
 from ..engine.runtime.distributed import World
@@ -57,7 +56,7 @@ from .tabletop import write_tabletops
 from .verbs.evaluate import evaluate
 from .verbs.explore import grasp_views
 from .verbs.inspect import Survey, inspect_data, survey, write_shards
-from ..media.index import Skipped, Splits
+from ..media.index import Skipped, Splits, subsample
 from ..show.grids import captioned, show_picture
 from ..show.panels import View
 from ..show.report import Section

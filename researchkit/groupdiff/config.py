@@ -28,12 +28,11 @@ from ..engine.config import TrainConfig
 from .model.mar import MAR_SIZES
 from .model.network import SIZES
 
-# %% ../../nbs/groupdiff/07_config.ipynb #227d7def
+# %% ../../nbs/groupdiff/07_config.ipynb #25e8c033
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Settings):
     """How to sample. What is left out follows the model."""
 
-    former_names = {"cfg": "guidance"}
     sampling_method: Free[Literal["ddpm", "ddim", "sde", "sde-reference", "euler", "heun"] | None] = None
     """ddpm or ddim for DiT, ddpm for MAR, and the others for SiT"""
     sampling_steps: Free[str | None] = None  # a count; for DiT also ddim50 or 10,15,20

@@ -55,7 +55,7 @@ _SETTINGS: dict[str, Any] = {
 
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Section:
     """Train under `folder`, or resume there, and report on the samples."""
-    from researchkit.engine.callbacks.trackers import read_metrics
+    from researchkit.engine.runs.scores import read_metrics
     from researchkit.engine.train.learner import learner
 
     output = OutputFolder(folder, ["samples.png", "loss.png"])

@@ -20,7 +20,7 @@ from ..core.errors import UserError
 from ..engine.feeds import Feed, check_unreadable
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
-from ..engine.plans import BatchSampler, OnePass, subsample
+from ..engine.plans import BatchSampler, OnePass
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
 from ..engine.state import load_weights, section
@@ -40,7 +40,7 @@ from .original.weights import describe, import_model, refuse_other_meaning, sett
 from .verbs.evaluate import evaluate, score
 from .verbs.explore import group_views
 from .verbs.inspect import inspect_folders, inspect_latents
-from ..media.index import Skipped, Splits
+from ..media.index import Skipped, Splits, subsample
 from ..show.grids import labelled_rows, show_images
 from ..show.panels import View
 from ..show.report import Section

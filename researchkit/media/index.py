@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['SplitName', 'SPLITS', 'TRAIN', 'VAL', 'TEST', 'RESERVED', 'UNUSED', 'Mask', 'Skipped', 'HoldOut', 'split_named',
            'split_in', 'SampleIndex', 'join', 'with_validation', 'name_to_hash', 'held_out', 'group_copies',
-           'originals', 'Splits', 'split']
+           'originals', 'Splits', 'split', 'fixed_order', 'subsample']
 
-# %% ../../nbs/media/12_index.ipynb #4df15b43
+# %% ../../nbs/media/12_index.ipynb #4400947b
 import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import UserError
+from ..core.randomness import keyed_rng
 from .fingerprints import Chained, Contents, Indices, first_copies
 
 # %% ../../nbs/media/12_index.ipynb #78243654
@@ -271,3 +273,14 @@ def split(
     masks = {"train": train & ~val, "val": val, "test": index.given == TEST}
     rows = {name: np.flatnonzero(mask) for name, mask in masks.items()}
     return Splits(index, rows, groups, np.flatnonzero(leaks), familiar)
+
+# %% ../../nbs/media/12_index.ipynb #0335f16c
+@lru_cache(maxsize=16)
+def fixed_order(stream: str, samples: int) -> Indices:
+    """A permutation that depends on no seed."""
+    return keyed_rng(0, stream, 0).permutation(samples)
+
+# %% ../../nbs/media/12_index.ipynb #ecf8846e
+def subsample(samples: int, limit: int | None) -> Indices:
+    """The sorted indices of a fixed subset of at most `limit` samples."""
+    return np.sort(fixed_order("limit", samples)[:limit])

@@ -86,8 +86,7 @@ def write_video(
     with atomic_file(path) as partial:
         write(partial, _checked(frames), fps)
 
-# %% ../../nbs/media/07_video.ipynb #721a285e
-_all_ = ["write_video"]
+# %% ../../nbs/media/07_video.ipynb #6a9f9208
 VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .mkv .webm .avi .flv .3gp .mpg .mpeg .ts .mts .m2ts .wmv .ogv".split())
 
 # %% ../../nbs/media/07_video.ipynb #aa09ce78

@@ -55,12 +55,11 @@ class DataSettings(Settings):
     min_length: Positive = 40  # shorter clips and captioned spans are left out
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/06_config.ipynb #55faf18c
+# %% ../../nbs/motion/06_config.ipynb #13ee8ffd
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
 
-    former_names = {"hidden": "mlp_width"}
     window_length: Length = 200  # longer clips are cropped to this many frames
     balance: bool = False  # draw each distinct caption equally often, instead of each clip
     splice: Share = 0.0  # the chance that a crop passes from one clip into another

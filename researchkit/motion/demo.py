@@ -52,7 +52,7 @@ _STEPS, _ORDER = 1500, ("walk", "run", "wave", "circle", "squat")
 
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Section:
     """Train under `folder`, or resume there, and report on one long motion."""
-    from researchkit.engine.callbacks.trackers import read_metrics
+    from researchkit.engine.runs.scores import read_metrics
     from researchkit.engine.train.learner import learner
 
     settings: dict[str, Any] = {

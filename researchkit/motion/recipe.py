@@ -19,12 +19,11 @@ from torch import Tensor, nn
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed
 from ..engine.loader import Batch, MicroBatch
-from ..engine.plans import subsample
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
 from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
 from ..layers.pretrained import find_model
-from ..media.index import Skipped, Splits
+from ..media.index import Skipped, Splits, subsample
 from ..media.paths import expand_paths
 from .config import PRESETS, EvalOptions, ImportOptions, MotionConfig, PredictOptions
 from .data.feed import MotionFeed

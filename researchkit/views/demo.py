@@ -72,7 +72,7 @@ _STEPS = 2000
 
 def run_demo(recipe: RecipeClass, folder: Path, steps: int | None = None) -> Section:
     """Train under `folder`, or resume there, and report on new scenes."""
-    from researchkit.engine.callbacks.trackers import read_metrics
+    from researchkit.engine.runs.scores import read_metrics
     from researchkit.engine.train.learner import learner
 
     output = OutputFolder(folder, ["views.png", "path.gif"])

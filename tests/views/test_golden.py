@@ -8,7 +8,7 @@ from support import cli
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
-from researchkit.engine.callbacks.trackers import read_metrics
+from researchkit.engine.runs.scores import read_metrics
 from researchkit.engine.optim import learning_rate, settle_schedule
 from researchkit.views.model import network as network_module
 from researchkit.views.model.blocks import view_rule, visible_inputs, window_rule

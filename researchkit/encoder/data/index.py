@@ -20,10 +20,20 @@ from ..config import DataSet, EncoderConfig
 from .listings import Listing, Reading, list_data, list_items, list_with_validation
 from .readers import Samples
 from ..model.patches import Indices
-from ...engine.plans import subsample
 from ...engine.runs.trained import split_for_run
 from ...engine.runtime.distributed import World
-from ...media.index import SPLITS, TEST, TRAIN, UNUSED, VAL, SampleIndex, Splits, join, with_validation
+from researchkit.media.index import (
+    SPLITS,
+    TEST,
+    TRAIN,
+    UNUSED,
+    VAL,
+    SampleIndex,
+    Splits,
+    join,
+    subsample,
+    with_validation,
+)
 from ...media.outputs import refuse_inside_data
 
 # %% ../../../nbs/encoder/data/10_index.ipynb #09d9a9bc

@@ -29,11 +29,11 @@ from .readers import Samples
 from ..model.codec import Inputs, read_frames, score_video
 from ..model.patches import Indices, Pixels, Scores, central_crop, spread_frames
 from ...engine.feeds import check_unreadable
-from ...engine.plans import subsample
 from ...engine.runtime.distributed import CacheBuilder
 from ...layers.image_features import FeatureEncoder, open_encoder
 from ...media.file_lists import FileList, content_digest
 from ...media.images import to_array
+from ...media.index import subsample
 
 # %% ../../../nbs/encoder/data/11_prepare.ipynb #639db4b9
 class _Thumbnails(FeatureEncoder):

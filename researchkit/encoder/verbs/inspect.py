@@ -22,10 +22,10 @@ from ..inference import Embedder
 from ..model.codec import Inputs, read_frames
 from ..model.patches import Pixels, Tokens, central_crop, pasted
 from ...engine.feeds import Row
-from ...engine.plans import subsample
 from ...engine.recipe import Inspection
 from ...engine.verbs.inspect import Measured, Tally, inspect_splits
 from ...media.images import to_array
+from ...media.index import subsample
 from ...media.video import Video
 from ...show.grids import labelled_rows, tile
 

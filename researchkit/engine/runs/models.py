@@ -22,7 +22,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ...core.config import renamed
 from ...core.errors import UserError, unknown_name
 from ...core.files import read_record, write_record
 from ...core.secrets import map_strings, redact
@@ -187,14 +186,6 @@ def _earlier_files(folder: Path, names: Iterable[str]) -> set[str]:
         more |= unchanged(folder, {"README.md": record.get("card_sha256", "")})
     return {"config.json", "model.safetensors", *more}
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #eeaf895f
-def _description_in(record: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        former_names = find_recipe(record["recipe"]).config_class.former_names
-    except UserError:  # a recipe that is not installed, and is given as a class
-        former_names = {}
-    return renamed(record["model"], former_names)
-
 # %% ../../../nbs/engine/runs/15_models.ipynb #4ab46374
 def _with_home(_: str, text: str) -> str:
     return re.sub(r"""(?<![^'"])~(?=/)""", lambda _: str(Path.home()), text)
@@ -204,18 +195,18 @@ def with_entry(description: Mapping[str, Any], keys: Sequence[str], value: Any) 
     """A copy of nested dictionaries, with `value` at the path `keys`."""
     return {**description, keys[0]: with_entry(description[keys[0]], keys[1:], value) if keys[1:] else value}
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #5c3533cb
+# %% ../../../nbs/engine/runs/15_models.ipynb #cb92583d
 def _from_model_folder(folder: Path, weights: str | None) -> StoredModel:
     record = read_record(folder / "config.json", "model", FORMAT_VERSION)
     try:
         tensors = load_file(folder / "model.safetensors")
         if "report" in record:  # it was exported
             record |= map_strings(_with_home, {key: record[key] for key in ("model", "own_network")})
-        description = _description_in(record)
+        description = record["model"]
         for name, keys in record.get("companions", {}).items():
             description = with_entry(description, keys, str(folder.absolute() / Path(name).name))
         code = (folder.resolve().parent if (folder / ".." / "run.json").exists() else folder) / "code"
-        stored = (record["step"], record["weights"], record["own_network"], record.get("lineage", []))
+        stored = (record["step"], record["weights"], record["own_network"], record["lineage"])
         found = StoredModel(record["recipe"], description, tensors, *stored, record.get("report", {}), code)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read {folder / 'model.safetensors'}: {error}") from error
@@ -231,7 +222,7 @@ def stored_step(folder: Path) -> int | None:
     whole = _is_ours(folder) and (folder / "model.safetensors").exists()
     return read_record(folder / "config.json", "model", FORMAT_VERSION)["step"] if whole else None
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #4584bf78
+# %% ../../../nbs/engine/runs/15_models.ipynb #5260eff4
 def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     """The model in a checkpoint."""
     record = checkpoint.record
@@ -240,11 +231,11 @@ def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
         raise UserError(f"{checkpoint.path} was trained without a weight average; use --weights raw")
     weights = weights or ("ema" if averaged else "raw")
     tensors = checkpoint.whole("ema/" if weights == "ema" else "weights/model.")
-    stored = (checkpoint.step, weights, record["parts"].get("model"), record.get("lineage", []))
+    stored = (checkpoint.step, weights, record["parts"].get("model"), record["lineage"])
     code = checkpoint.path.resolve().parent.parent / "code"
     report = {"settings": record["config"]}
     preset = record["config"].get("preset")
-    return StoredModel(record["recipe"], _description_in(record), tensors, *stored, report, code, preset=preset)
+    return StoredModel(record["recipe"], record["model"], tensors, *stored, report, code, preset=preset)
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #e5eb058a
 def _choose_checkpoint(run: Path, choice: str) -> Checkpoint:

@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...core.config import read_yaml, resolve_config
+from ...core.config import resolve_config
+from ...core.documents import read_yaml
 from ...core.errors import UserError
 from ..config import TrainConfig, look_in, parse_name
 from ..plans import BatchSampler, Plan

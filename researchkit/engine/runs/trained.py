@@ -21,12 +21,11 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ..config import TrainConfig
-from ..plans import subsample
 from .scores import run_of
 from ..runtime.checkpoints import Checkpoint, Damaged, list_checkpoints, resumed_record
 from ..state import section
 from ...media.fingerprints import Contents, Indices, first_copies
-from ...media.index import HoldOut, Mask, SampleIndex, Splits, group_copies, held_out, split
+from ...media.index import HoldOut, Mask, SampleIndex, Splits, group_copies, held_out, split, subsample
 
 # %% ../../../nbs/engine/runs/16_trained.ipynb #093825ef
 def _none() -> Indices:

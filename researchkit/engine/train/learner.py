@@ -104,7 +104,7 @@ def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
             raise UserError(f"it made a {type(optimizer).__name__}")
     return optimizer
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #f3620828
+# %% ../../../nbs/engine/train/31_learner.ipynb #67f770d7
 _ENDLESS = 10**15
 
 
@@ -131,7 +131,7 @@ class _Stored(StepLoop):
         if not any(name.startswith("ema/") for name in state):
             self.notify("after_load")  # an average that the parent lacked starts from its weights
         source = f"step {parent.step} of {parent.path.parent.parent.name}"
-        self.lineage = [*parent.record.get("lineage", []), {"how": "forked", "source": source}]
+        self.lineage = [*parent.record["lineage"], {"how": "forked", "source": source}]
         return notes
 
     def about(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class _Stored(StepLoop):
             self.config = with_new_cycle(self.config, self.total_steps, earlier["step"] if earlier else 0)
         if found:
             refuse_other_run(found, self.config, self.about())
-            self.lineage = found.record.get("lineage", [])
+            self.lineage = found.record["lineage"]
         return found
 
 # %% ../../../nbs/engine/train/31_learner.ipynb #0b2d555f

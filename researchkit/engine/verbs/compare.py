@@ -21,15 +21,15 @@ from typing import Any, get_args
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...core.config import Free, read_yaml
+from ...core.config import Free
+from ...core.documents import read_yaml
 from ...core.errors import UserError, unknown_name
 from ...core.files import atomic_file
 from ...core.secrets import without_secrets
-from ..callbacks.trackers import read_metrics
 from ..config import TrainConfig
 from ..runs.folder import code_record
 from ..runs.models import model_files
-from ..runs.scores import Score, evaluations, in_words, logged_scores, scores_of
+from ..runs.scores import Score, evaluations, in_words, logged_scores, read_metrics, scores_of
 from ..runs.trained import RECORD_FILE, UNCHECKED_VALIDATION, validation_is_checked
 from ..runtime.checkpoints import resumed_record
 from ...media.outputs import Output

@@ -18,7 +18,6 @@ import numpy as np
 from ...core.config import Settings
 from ...core.errors import Unreadable, UserError
 from ...core.progress import tracked
-from ..plans import subsample
 from ..recipe import RecipeClass
 from ..runs.models import model_files, open_model
 from ..runs.scores import record_evaluation, run_of
@@ -26,7 +25,7 @@ from ..runs.trained import TrainingRecord, presumably_trained, record_at, traini
 from ..runtime.distributed import World, autocast, join_world
 from ..runtime.logs import log
 from ...media.fingerprints import Indices
-from ...media.index import HoldOut, Mask, SampleIndex, Skipped, Splits, held_out, split
+from ...media.index import HoldOut, Mask, SampleIndex, Skipped, Splits, held_out, split, subsample
 from ...media.outputs import Output, refuse_inputs, refuse_inside_data
 from ...media.tables import write_table
 

@@ -22,14 +22,15 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from ...core.config import read_yaml, resolve_config
+from ...core.config import resolve_config
+from ...core.documents import read_yaml
 from ...core.errors import UserError, unknown_name
 from ...core.files import atomic_file, read_record
-from ..callbacks.trackers import read_metrics
 from ..config import TrainConfig
 from ..recipe import Parts, RecipeClass, find_recipe
 from ..runs.folder import FORMAT_VERSION
 from ..runs.models import model_files, open_model
+from ..runs.scores import read_metrics
 from ..runtime.checkpoints import list_checkpoints
 from ..runtime.distributed import World, pick_device
 from ...media.outputs import refuse_inputs, refuse_inside_data

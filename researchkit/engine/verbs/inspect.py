@@ -81,13 +81,13 @@ def _fields(value: Any, name: str) -> Iterator[_Field]:
     else:
         yield _leaf(value, name)
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #9c520291
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #7a09ae91
 def _samples(feed: Feed, split: str, seed: int, count: int) -> Iterator[dict[str, Any]]:
     steps, units = Steps(feed, seed, split == "train"), units_of(feed.sampler(0)) if len(feed) else []
     for row in [row for unit in units[:count] for row in steps.rows(unit, 0)][:count]:
         where = {"split": split, "sample": f"{row.part}[{row.index}]"}
         try:
-            yield from (where | field.row for field in _fields(feed.load(row), ""))
+            yield from (where | one.row for one in _fields(feed.load(row), ""))
         except Unreadable as error:
             yield where | {"name": "unreadable", "type": "text", "text": str(error)}
 
@@ -100,16 +100,14 @@ def _parameters(recipe: Recipe[Any]) -> list[dict[str, Any]]:
         for name, parameter in wrapper.named_parameters()
     ]
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #9ce45a7b
-def _draw_field(field: _Field, top: Any, bottom: Any) -> None:
-    array = np.asarray(field.array)
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #937098f5
+def _draw_field(one: _Field, top: Any, bottom: Any) -> None:
+    array = np.asarray(one.array)
     values, flags = (
         array.ravel()[:: 1 + array.size // 10**5].astype(float),
         [f for f in ("nan", "inf") if field.row[f]],
     )
-    title = (
-        f"{short_text(field.row['name'], 28)}\n{field.row['type']} {field.row['shape']} {' '.join(flags).upper()}"
-    )
+    title = f"{short_text(one.row['name'], 28)}\n{one.row['type']} {one.row['shape']} {' '.join(flags).upper()}"
     top.set_title(title, size=8, color="red" if flags else "black", parse_math=False)
     if len(finite := values[np.isfinite(values)].clip(-1e9, 1e9)):
         top.hist(finite, bins=24, range=(finite.min() - 1e-3, finite.max() + 1e-3), log=len(finite) > 1000)
@@ -121,19 +119,19 @@ def _draw_field(field: _Field, top: Any, bottom: Any) -> None:
             first = np.moveaxis(first, -1, -3)
         bottom.imshow(first.reshape(-1, *first.shape[-2:])[0], aspect="equal" if first.ndim > 2 else "auto")
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #cda96c9b
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #b2669278
 def _picture(fields: list[_Field], parameters: list[dict[str, Any]]) -> Picture:
     from matplotlib.figure import Figure
 
-    arrays, sizes = [field for field in fields if field.array is not None][:14], dict[str, list[int]]()
+    arrays, sizes = [one for one in fields if one.array is not None][:14], dict[str, list[int]]()
     for row in parameters:
         part = ".".join(row["name"].removeprefix("model.").split(".")[:-1][:2]) or row["name"]
         sizes.setdefault(part, [0, 0])[not row["trainable"]] += row["count"]
     rows, columns = len(arrays) // 5 + 1, min(5, len(arrays) + 1)
     figure = Figure(figsize=(2.3 * columns, 3.2 * rows), dpi=100, layout="constrained")
     grid = figure.add_gridspec(2 * rows, columns)
-    for place, field in enumerate(arrays):
-        _draw_field(field, *(figure.add_subplot(grid[2 * (place // 5) + half, place % 5]) for half in (0, 1)))
+    for place, one in enumerate(arrays):
+        _draw_field(one, *(figure.add_subplot(grid[2 * (place // 5) + half, place % 5]) for half in (0, 1)))
     ax, parts = (
         figure.add_subplot(grid[-2:, len(arrays) % 5 :]),
         sorted(sizes, key=lambda part: sum(sizes[part]))[-10:],
@@ -149,7 +147,7 @@ def _picture(fields: list[_Field], parameters: list[dict[str, Any]]) -> Picture:
     ax.legend(fontsize=7, loc="lower right")
     return figure_picture(figure)
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #27792947
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #07da28b3
 def details(recipe: Recipe[Any], samples: int = 3) -> tuple[dict[str, Any], Picture]:
     """Tables of `samples` raw samples of each split, of the first batch and of the parameters, and a picture."""
     recipe.prepare()
@@ -160,7 +158,7 @@ def details(recipe: Recipe[Any], samples: int = 3) -> tuple[dict[str, Any], Pict
         "raw_samples": [
             row for split, feed in feeds.items() for row in _samples(feed, split, config.seed, samples)
         ],
-        "first_batch": [field.row for field in fields],
+        "first_batch": [one.row for one in fields],
         "parameters": parameters,
         "parameter_count": sum(row["count"] for row in parameters),
         "trainable_count": sum(row["count"] for row in parameters if row["trainable"]),

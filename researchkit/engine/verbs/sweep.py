@@ -23,7 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...core.config import Settings, read_yaml
+from ...core.config import Settings
+from ...core.documents import read_yaml
 from ...core.errors import MAX_SWEEP_POINTS, UserError, over_limit, unknown_name
 from ...core.files import atomic_file, exclusive_lock, write_json
 from ...core.secrets import without_secrets

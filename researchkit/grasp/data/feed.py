@@ -19,7 +19,6 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from ...core.errors import Unreadable
-from ...engine.plans import subsample
 from .index import Catalogue
 from ..labels import open_scene, read_photo
 from researchkit.grasp.model.geometry import (
@@ -36,6 +35,7 @@ from researchkit.grasp.model.geometry import (
     transform,
 )
 from ...media.fingerprints import Indices
+from ...media.index import subsample
 
 # %% ../../../nbs/grasp/data/12_feed.ipynb #fddd439b
 _SIDES = re.compile(r"\b(left|right)(?=(most|wards?|hand|side)?\b)", re.IGNORECASE)

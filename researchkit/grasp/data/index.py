@@ -21,7 +21,6 @@ from PIL import Image
 
 from ...core.errors import Unreadable, UserError
 from ...engine.feeds import item_of
-from ...engine.plans import subsample
 from ...engine.runs.trained import split_for_run, subsample_splits
 from ..config import GraspConfig, Reading
 from .formats import read_grasp_anything, read_labelme
@@ -30,7 +29,6 @@ from researchkit.grasp.data.readers import (
     Entries,
     Entry,
     Found,
-    Skipped,
     Source,
     read_cornell,
     read_csv,
@@ -54,6 +52,7 @@ from researchkit.media.index import (
     Skipped,
     Splits,
     name_to_hash,
+    subsample,
     with_validation,
 )
 

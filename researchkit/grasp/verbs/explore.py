@@ -15,7 +15,6 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import Unreadable, UserError
-from ...engine.plans import subsample
 from ..config import GraspConfig
 from ..data.index import Data, open_catalogue, training_data
 from ..inference import Detecting
@@ -33,6 +32,7 @@ from researchkit.grasp.model.geometry import (
     warp,
 )
 from ..model.maps import Frame, Maps, TargetCoder, decode_maps, width_unit
+from ...media.index import subsample
 from ...show.panels import Controls, Pixels, Rows, Still, View, heat, note, over
 
 # %% ../../../nbs/grasp/verbs/19_explore.ipynb #1d28689e

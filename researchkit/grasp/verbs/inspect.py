@@ -18,7 +18,6 @@ from ...core.caches import cache_root
 from ...core.errors import Unreadable, UserError
 from ...core.progress import reporting
 from ...core.randomness import keyed_rng
-from ...engine.plans import subsample
 from ...engine.recipe import Inspection, Picture
 from ...engine.runtime.distributed import World
 from ...engine.verbs.inspect import Measured, inspect_splits
@@ -29,6 +28,7 @@ from ..labels import NO_LANGUAGE, open_scene, read_photo
 from ..model.geometry import Scene, Size, canvas_for, draw_grasps, letterbox, moved
 from ...media.file_lists import FileList, content_digest
 from ...media.fingerprints import Indices
+from ...media.index import subsample
 from ...media.paths import is_junk_file
 from ...media.shards import write_shard
 from ...show.grids import captioned

@@ -20,7 +20,6 @@ from PIL import Image
 
 from ...core.errors import Unreadable, UserError
 from ...engine.feeds import seeded_globals
-from ...engine.plans import subsample
 from ...engine.runs.trained import split_for_run, subsample_splits
 from ..config import GroupDiffConfig
 from .caches import OriginalCache, is_original_cache
@@ -29,7 +28,7 @@ from ...media.file_lists import FileList
 from ...media.fingerprints import Contents
 from ...media.folders import scan_class_folders
 from ...media.images import center_crop, read_image, suffixes_for, to_array
-from ...media.index import TRAIN, SampleIndex, Splits, split_named, with_validation
+from ...media.index import TRAIN, SampleIndex, Splits, split_named, subsample, with_validation
 
 # %% ../../../nbs/groupdiff/data/09_index.ipynb #f31bbdd1
 Clean = NDArray[np.float32]

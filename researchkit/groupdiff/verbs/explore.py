@@ -16,13 +16,13 @@ from torch import Tensor
 
 from ...core.errors import Unreadable
 from ...core.randomness import keyed_rng
-from ...engine.plans import subsample
 from ...engine.runtime.distributed import World
 from ..config import GroupDiffConfig
 from ..data.feed import ByNeighbours, prepare_data
 from ..data.index import Data, open_data
 from ..inference import Generator, sampling_unit
 from ...media.images import center_crop, read_image, to_array, to_uint8
+from ...media.index import subsample
 from ...show.grids import tile
 from ...show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
 

@@ -21,12 +21,21 @@ import numpy as np
 from ...core.caches import ArrayCache, Chunk, Field
 from ...core.errors import Unreadable, UserError
 from ...engine.feeds import item_of
-from ...engine.plans import subsample
 from ...engine.runs.trained import split_for_run, subsample_splits
 from ...engine.runtime.distributed import World
 from ...media.file_lists import stamp_of
 from ...media.fingerprints import Contents, Indices
-from ...media.index import SPLITS, TRAIN, VAL, Mask, SampleIndex, Splits, with_validation
+from researchkit.media.index import (
+    SPLITS,
+    TRAIN,
+    VAL,
+    Mask,
+    SampleIndex,
+    Skipped,
+    Splits,
+    subsample,
+    with_validation,
+)
 from ...media.paths import as_on_disk
 from ...media.weights import read_npy
 from ..config import DataSettings, MotionConfig
@@ -34,7 +43,6 @@ from researchkit.motion.data.index import (
     Caption,
     Clip,
     Reading,
-    Skipped,
     files_of,
     find_clips,
     hold_out,

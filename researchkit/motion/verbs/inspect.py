@@ -15,9 +15,9 @@ import numpy as np
 
 from ...core.errors import UserError
 from ...core.files import atomic_folder
-from ...engine.plans import subsample
 from ...engine.recipe import Inspection, Picture
 from ...engine.verbs.inspect import Measured, inspect_splits, spread
+from ...media.index import subsample
 from ..data.store import Data, Split, Statistics, Store
 from ..data.writers import stills
 from ..model.features import decode

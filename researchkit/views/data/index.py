@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from ...core.caches import ArrayCache, Chunk, Field
 from ...core.errors import Unreadable, UserError
 from ...engine.feeds import Feed, Row, Sample, item_of
-from ...engine.plans import BlockShuffled, OnePass, Shuffled, subsample
+from ...engine.plans import BlockShuffled, OnePass, Shuffled
 from ...engine.runs.trained import split_for_run, subsample_splits
 from ...engine.runtime.distributed import World
 from ...media.file_lists import FileList, stamp_of
@@ -41,6 +41,7 @@ from researchkit.media.index import (
     held_out,
     split_in,
     split_named,
+    subsample,
     with_validation,
 )
 from researchkit.media.paths import (
