@@ -61,7 +61,7 @@ export: $(VENV)/.installed-dev
 check-export: $(VENV)/.installed-dev
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -RP nbs settings.ini _quarto.yml "$$copy" && \
 	(cd "$$copy" && nbdev_clean && nbdev_export) && \
-	diff -r -x __pycache__ researchkit "$$copy/researchkit" && \
+	diff -r -x __pycache__ -x static researchkit "$$copy/researchkit" && \
 	diff -rq -x .ipynb_checkpoints nbs "$$copy/nbs" || \
 	{ echo "researchkit/ or nbs/ is stale: run 'make export' and delete modules that have no notebook"; exit 1; }
 

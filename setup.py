@@ -20,6 +20,7 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["researchkit", "researchkit.*"]),
+    package_data={"researchkit.show": ["static/*"]},
     install_requires=settings["requirements"].split(),
     extras_require={
         "dev": settings["dev_requirements"].split() + settings["faiss_requirements"].split(),

@@ -48,23 +48,38 @@ def _tidy(arguments: Sequence[str], defaults: dict[str, Any]) -> list[str]:
             chunks.append(current := [argument])
     return [argument for chunk in chunks for argument in chunk]
 
-# %% ../../nbs/cli/00_flags.ipynb #927b5010
+# %% ../../nbs/cli/00_flags.ipynb #438d72b5
+def _under_headings(values: Any) -> dict[str, Any]:
+    """Dataclass instances that together have the fields of `values`, by heading."""
+    kind = type(values)
+    if not getattr(kind, "headings", None):
+        return {kind.__name__: values}
+    parts = {}
+    for heading, names in kind.groups().items():
+        others = [name for name in kind.hints() if name not in names]
+        hidden = [(name, tyro.conf.Suppress[Any], dataclasses.field(default=None)) for name in others]
+        about = {"__doc__": kind.__doc__ if heading == kind.__name__ else " ", "__module__": kind.__module__}
+        part = dataclasses.make_dataclass("Part", hidden, bases=(kind,), namespace=about, frozen=True, kw_only=True)
+        parts[heading.replace(" ", "_")] = part(**{name: getattr(values, name) for name in names})
+    return parts
+
+# %% ../../nbs/cli/00_flags.ipynb #1aff3142
 def parse_flags(
     command: str, summary: str, defaults: Sequence[Any], arguments: Sequence[str]
 ) -> list[dict[str, Any]]:
     """For each dataclass instance in `defaults`, the fields that `arguments` set."""
     values = [{field.name: getattr(group, field.name) for field in dataclasses.fields(group)} for group in defaults]
     tidy = _tidy(arguments, {name: value for group in values for name, value in group.items()})
-    names = [type(group).__name__ for group in defaults]
-    whole = dataclasses.make_dataclass(
-        "Flags", [(name, type(group)) for name, group in zip(names, defaults, strict=True)]
-    )
+    parts = {type(group).__name__: group for group in defaults}
+    if {"--help", "-h"} & set(arguments):
+        parts = {heading: part for group in defaults for heading, part in _under_headings(group).items()}
+    whole = dataclasses.make_dataclass("Flags", [(name, type(part)) for name, part in parts.items()])
     parsed = tyro.cli(
         whole,
         prog=command,
         description=summary,
         args=tidy,
-        default=whole(*defaults),
+        default=whole(**parts),
         config=(tyro.conf.OmitArgPrefixes,),
     )
     named = {_name_of(argument) for argument in arguments}
@@ -74,7 +89,7 @@ def parse_flags(
             for name, old in group.items()
             if (new := getattr(getattr(parsed, key), name)) != old or named & {name, f"no_{name}"}
         }
-        for key, group in zip(names, values, strict=True)
+        for key, group in zip(parts, values, strict=True)
     ]
 
 # %% ../../nbs/cli/00_flags.ipynb #7dcf5e1e

@@ -124,12 +124,15 @@ def _mark(log: Path, chunk: int, failures: Mapping[int, str]) -> None:
         file.write(f"\n{chunk}\t{json.dumps({int(row): why for row, why in failures.items()})}\tdone")
     sync(log)
 
-# %% ../../nbs/core/09_caches.ipynb #62b1eb5d
+# %% ../../nbs/core/09_caches.ipynb #cc208103
 _VERSION = 1
 
+# %% ../../nbs/core/09_caches.ipynb #3ce7754a
+_BUILDING = threading.RLock()  # file locks keep processes apart, but not threads
 
-class _Folder:
-    """Where a cache is, and how much of it is there."""
+
+class ArrayCache:
+    """Arrays with a row for each sample, in a folder named after what they depend on."""
 
     def __init__(
         self,
@@ -190,8 +193,6 @@ class _Folder:
                 "make room or allow writing there, or choose another --cache-dir"
             ) from error
 
-# %% ../../nbs/core/09_caches.ipynb #9c74dce5
-class _Readable(_Folder):
     def check(self) -> None:
         """Raise a `UserError` unless the cache can be read."""
         with self._explained():
@@ -227,13 +228,6 @@ class _Readable(_Folder):
         self.check()
         file = self._files[name]
         return _Mapped(file.path, file.dtype, "r", _HEADER, file.shape)
-
-# %% ../../nbs/core/09_caches.ipynb #0640df02
-_BUILDING = threading.RLock()  # file locks keep processes apart, but not threads
-
-
-class ArrayCache(_Readable):
-    """Arrays with a row for each sample, in a folder named after what they depend on."""
 
     def build(
         self,

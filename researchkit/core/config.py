@@ -143,18 +143,31 @@ def _anchor_pretrained(name: str | None, folder: Path) -> str | None:
         str(path) if name and (os.path.isfile(path) or (os.path.isdir(path) and any(path.glob("*.json")))) else name
     )
 
-# %% ../../nbs/core/04_config.ipynb #fa503ae4
+# %% ../../nbs/core/04_config.ipynb #81497407
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The base of every config."""
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    headings: ClassVar[dict[str, str]] = {}  # for the help, by the first setting under each
 
     @classmethod
     def hints(cls) -> dict[str, Any]:
         """Each setting's type."""
         hints = typing.get_type_hints(cls, include_extras=True)
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def groups(cls) -> dict[str, list[str]]:
+        """The settings under their headings. Those that a subclass adds come first."""
+        owner = next((kind for kind in cls.__mro__ if vars(kind).get("headings")), Settings)
+        shared = [field.name for field in dataclasses.fields(owner)]
+        heading = cls.__name__
+        groups = {heading: [name for name in cls.hints() if name not in shared]}
+        for name in shared:
+            heading = cls.headings.get(name, heading)
+            groups.setdefault(heading, []).append(name)
+        return {heading: names for heading, names in groups.items() if names}
 
     def updated(self, values: Mapping[str, Any], file: Path | None = None) -> Self:
         """A copy with `values`, which are checked; `file` is where they were written."""

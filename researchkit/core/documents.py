@@ -17,17 +17,8 @@ import yaml
 from .errors import MAX_ALIASED, MAX_NESTING, MAX_YAML_VALUES, Unreadable, UserError, over_limit
 from .text import decode_text, read_text
 
-# %% ../../nbs/core/03_documents.ipynb #a2862c8f
+# %% ../../nbs/core/03_documents.ipynb #e8526634
 _LOSSLESS = re.compile(r"|~|<<|(?i:null|true|false)|-?(0|[1-9][0-9]{0,99})(\.0|\.[0-9]*[1-9])?")
-
-
-class _Words(yaml.SafeLoader):
-    as_typed = True
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if self.as_typed and kind is yaml.ScalarNode and not _LOSSLESS.fullmatch(value):
-            return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 # %% ../../nbs/core/03_documents.ipynb #634f8e79
 def _refuse_equal_keys(node: yaml.MappingNode) -> None:
@@ -44,15 +35,22 @@ def _mend_escapes(node: Any) -> None:
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", node.value):  # the rest stand for raw bytes in file names
         raise yaml.MarkedYAMLError(problem="an escape here stands for no character", problem_mark=node.start_mark)
 
-# %% ../../nbs/core/03_documents.ipynb #3161428b
+# %% ../../nbs/core/03_documents.ipynb #44954d04
 _TOO_DEEP = over_limit("levels of nesting", MAX_NESTING, "check its brackets and indentation")
 
 
-class _Loader(_Words):
+class _Loader(yaml.SafeLoader):
+    as_typed = True
+
     def __init__(self, text: str, as_typed: bool) -> None:
         super().__init__(text)
         self.as_typed = as_typed
         self.depth, self.aliased, self.measures = 0, 0, dict[yaml.Node, tuple[int, int]]()
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if self.as_typed and kind is yaml.ScalarNode and not _LOSSLESS.fullmatch(value):
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]

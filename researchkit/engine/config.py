@@ -137,18 +137,40 @@ def import_preferring(folder: Path | None, kind: str, text: str) -> Any:
         found, arguments = import_named(kind, text)
     return partial(found, **arguments) if arguments else found
 
-# %% ../../nbs/engine/03_config.ipynb #543245c9
+# %% ../../nbs/engine/03_config.ipynb #5356d450
+_SCHEDULES_OF = {
+    "decay_power": ("polynomial",),
+    "decay_every": ("step", "restarts"),
+    "decay_at": ("multistep",),
+    "decay_factor": ("step", "multistep"),
+    "restart_growth": ("restarts",),
+    "peak_at": ("onecycle",),
+    "onecycle_shape": ("onecycle",),
+}
+
+# %% ../../nbs/engine/03_config.ipynb #4f21d121
 @dataclass(frozen=True, kw_only=True)
-class _What(Settings):
-    """The data, the parts, the length and the batches."""
+class TrainConfig(Settings):
+    """Settings shared by all recipes."""
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("steps", "epochs", "samples", "endless"),
         ("lr", "base_lr"),
         ("warmup_steps", "warmup_ratio"),
     )
+    headings: ClassVar[dict[str, str]] = {
+        "preset": "Data and starting point",
+        "model": "Your own parts",
+        "steps": "Length",
+        "batch_size": "Batches and loading",
+        "optimizer": "Optimiser",
+        "schedule": "Schedule",
+        "device": "Devices and speed",
+        "log_every": "Logging and validation",
+        "save_every": "Checkpoints",
+        "tensorboard": "Trackers",
+    }
     zero_is_a_request: ClassVar[tuple[str, ...]] = ()  # settings that 0 does not turn off
-
     preset: Free[str] = "tiny"  # the named settings to start from; with init_from, by default that model's
     data: Free[tuple[Path, ...]] = ()  # folders or globs
     val_data: Free[tuple[Path, ...]] = ()  # validation data; by default a split of the data
@@ -164,7 +186,6 @@ class _What(Settings):
     reader_version: Literal[1, 2] = 2  # the rules for reading and splitting data; a run keeps those it began with
     limit: Positive | None = None  # use at most this many samples of each split
     max_unreadable: Free[Share] = 0.1  # stop when more than this share of the samples cannot be read
-
     model: Free[PartName] = None  # your own network, as module:Name or module:Name(argument=value)
     loss: Free[PartName] = None  # your own loss
     dataset: Free[PartName] = None  # your own samples, in place of data
@@ -172,26 +193,18 @@ class _What(Settings):
     opt: Free[PartName] = None  # your own optimiser, such as torch.optim:RMSprop
     metrics: Free[PartNames] = ()  # more functions to log
     cbs: Free[PartNames] = ()  # more fastai callbacks
-
     steps: Free[Count | None] = 1000  # length in optimiser steps; 0 gives the untrained model
     epochs: Free[Amount | None] = None  # length in passes over the data
     samples: Free[Count | None] = None  # length in samples
     endless: Free[bool] = False  # train until stopped
     time_limit: Free[Amount] = 0.0  # save and stop after this many minutes of one command; 0 disables
-
     batch_size: Samples = 32  # samples in a step, over all processes
-    micro_batch_size: Free[Positive | None] = None  # most samples that a process holds at once
+    micro_batch_size: Free[Positive | None] = None  # gradient accumulation: most samples in one forward pass
     val_batch_size: Free[Samples | None] = None  # over all processes; by default the batch size
     max_val_batches: Free[Count | None] = None  # validate on this many batches only; 0 disables validation
     workers: Free[Count | None] = None  # loader workers of each process; by default up to 8 with CUDA, else 0
     prefetch: Free[Positive] = 2  # steps that each worker loads ahead
     pin_memory: Free[bool] = True  # page-lock batches, so that copies to a CUDA device overlap its work
-
-# %% ../../nbs/engine/03_config.ipynb #65bf39f8
-@dataclass(frozen=True, kw_only=True)
-class _How(_What):
-    """The optimiser and the schedule."""
-
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"  # the update rule
     lr: Amount | None = 1e-4  # the peak learning rate
     base_lr: Amount | None = None  # the peak rate for a batch of 256, scaled to the batch size
@@ -205,7 +218,6 @@ class _How(_What):
     clip_per_module: bool = False  # clip the model and each head separately
     ema_decay: Share = 0.0  # of the weight average that is validated and exported; 0 keeps none
     ema_warmup: bool = True  # let the average forget the initial weights quickly
-
     schedule: Literal["constant", "linear", "cosine", "polynomial", "step", "multistep", "onecycle", "restarts"] = (
         "constant"
     )
@@ -228,23 +240,6 @@ class _How(_What):
     cycle_steps: Positive | None = None  # that cycle's length; by default the rest of the run
     cycle_lr: Amount | None = None  # that cycle's peak; by default the run's
     cycles: tuple[tuple[Count, Positive, Amount], ...] = ()  # start, length and peak of each cycle so far
-
-# %% ../../nbs/engine/03_config.ipynb #5356d450
-_SCHEDULES_OF = {
-    "decay_power": ("polynomial",),
-    "decay_every": ("step", "restarts"),
-    "decay_at": ("multistep",),
-    "decay_factor": ("step", "multistep"),
-    "restart_growth": ("restarts",),
-    "peak_at": ("onecycle",),
-    "onecycle_shape": ("onecycle",),
-}
-
-# %% ../../nbs/engine/03_config.ipynb #3ac28104
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(_How):
-    """Settings shared by all recipes."""
-
     device: Free[str] = "auto"  # auto, cpu, mps, cuda or cuda:N
     parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # fsdp shards weights and their optimiser over the processes
     collective_timeout: Free[Positive] = 600  # seconds that processes wait for one another within a step
@@ -261,7 +256,6 @@ class TrainConfig(_How):
         "whole"  # blocks: each repeated block once, which starts sooner
     )
     compile_backend: Free[str] = "inductor"  # torch.compile's backend
-
     log_every: Free[Count] = 50  # steps between lines of metrics; 0 disables
     peak_tflops: Free[Amount] = 0.0  # one device's peak, for logging utilisation; 0 looks the GPU up
     profile: Free[bool] = False  # trace a few steps into RUN/profile, and say where their time goes

@@ -128,7 +128,7 @@ class Supervised(Wrapper):
         total = (shaped("the loss", self.loss(output, target), weights.shape) * weights).sum()
         return with_metrics({"error": Term(total)}, self.metrics, weights, output, target)
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #b24fc0fd
+# %% ../../nbs/engine/42_file_recipe.ipynb #41aa1835
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(Settings):
     """Score a model by its mean loss."""
@@ -137,8 +137,10 @@ class ScoreOptions(Settings):
     split: Literal["val", "test", "train", "all"] = "val"  # which of the files
     per_sample: Path | None = None  # write each file's loss to this CSV file
 
+# %% ../../nbs/engine/42_file_recipe.ipynb #8dd07243
+class FileRecipe(Recipe[Any]):
+    """A recipe that defines `read`, `network` and `loss`."""
 
-class _Method(Recipe[Any]):
     suffixes: ClassVar[Collection[str]] = IMAGE_SUFFIXES
     eval_options = ScoreOptions
     contracts = {
@@ -147,6 +149,16 @@ class _Method(Recipe[Any]):
         "metrics": "metric(outputs, targets) -> [rows]",
         "dataset": "none; give files as data",
     }
+
+    def __init__(self, config: Any, world: World, parts: Parts) -> None:
+        super().__init__(config, world, parts)
+        if parts.dataset is not None:
+            raise UserError(f"the {self.name} recipe reads only files")
+        suffixes = suffixes_for(config.reader_version, self.suffixes)
+        found = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], suffixes)
+        splits = split_for_run(found.index(config.cache_dir), config, _VAL_SHARE)
+        self.found, self.splits = found.following(splits), subsample_splits(splits, config.limit)
+        self.files = {name: self.found.files.subset(rows) for name, rows in self.splits.rows.items()}
 
     @staticmethod
     @abstractmethod
@@ -190,20 +202,6 @@ class _Method(Recipe[Any]):
             return Scores({"loss": mean}, protocol, len(rows), found.ignored + skipped, ["file", "loss"], rows)
 
         return run_eval(score, chosen, options, world)
-
-# %% ../../nbs/engine/42_file_recipe.ipynb #2eb533b5
-class FileRecipe(_Method):
-    """A recipe that defines `read`, `network` and `loss`."""
-
-    def __init__(self, config: Any, world: World, parts: Parts) -> None:
-        super().__init__(config, world, parts)
-        if parts.dataset is not None:
-            raise UserError(f"the {self.name} recipe reads only files")
-        suffixes = suffixes_for(config.reader_version, self.suffixes)
-        found = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], suffixes)
-        splits = split_for_run(found.index(config.cache_dir), config, _VAL_SHARE)
-        self.found, self.splits = found.following(splits), subsample_splits(splits, config.limit)
-        self.files = {name: self.found.files.subset(rows) for name, rows in self.splits.rows.items()}
 
     def sample_splits(self) -> Splits:
         return self.splits

@@ -131,11 +131,13 @@ class FrozenComponent(NamedTuple):
     keys: tuple[str, ...]  # the path to the name, through the description's dictionaries
     subfolder: str = ""  # where it lies, if the named folder holds a whole pipeline
 
-# %% ../../nbs/engine/11_recipe.ipynb #160afb72
+# %% ../../nbs/engine/11_recipe.ipynb #37197d3a
 _C = TypeVar("_C", bound=TrainConfig)
 
+# %% ../../nbs/engine/11_recipe.ipynb #4580a2cc
+class Recipe(ABC, Generic[_C]):
+    """A method, bound to a config and its data."""
 
-class _Verbs:
     name: ClassVar[str]
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"tiny": {}}
@@ -149,6 +151,10 @@ class _Verbs:
     directions: ClassVar[Mapping[str, str]] = {}  # min or max: which is better, for each score that is no loss
     flags: frozenset[str] = frozenset()  # the settings that the command or the call named
     borrowed: Mapping[str, str | None] = MappingProxyType({})  # published weights that it loaded, with licences
+
+    def __init__(self, config: _C, world: World, parts: Parts) -> None:
+        """Subclasses open their data here, and write what they detect back into `self.config`."""
+        self.config, self.world, self.parts = config, world, parts
 
     @classmethod
     def settings_for_data(cls, config: Any, parts: Parts) -> dict[str, Any]:
@@ -203,14 +209,6 @@ class _Verbs:
     @classmethod
     def _lacks(cls, what: str) -> UserError:
         return UserError(f"the {cls.name} recipe has no {what}")
-
-# %% ../../nbs/engine/11_recipe.ipynb #5bc96b1a
-class Recipe(_Verbs, ABC, Generic[_C]):
-    """A method, bound to a config and its data."""
-
-    def __init__(self, config: _C, world: World, parts: Parts) -> None:
-        """Subclasses open their data here, and write what they detect back into `self.config`."""
-        self.config, self.world, self.parts = config, world, parts
 
     @abstractmethod
     def feed(self, split: str) -> Feed:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Section', 'write_report']
 
-# %% ../../nbs/show/01_report.ipynb #20688768
+# %% ../../nbs/show/01_report.ipynb #45a87ca3
 import base64
 import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -55,35 +56,17 @@ def _section(section: Section) -> str:
     parts += [_figure(caption, pixels) for caption, pixels in section.pictures]
     return "\n".join(["<section>", *parts, "</section>"])
 
-# %% ../../nbs/show/01_report.ipynb #6955ae41
+# %% ../../nbs/show/01_report.ipynb #1f608b38
 _HEAD = """<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; --page: #f4f5f7; --card: #fff; --ink: #1c2430; --soft: #5a6575; --rule: #dfe3e8; }
-@media (prefers-color-scheme: dark) {
-  :root { --page: #14171c; --card: #1e232b; --ink: #e7eaee; --soft: #a0aab8; --rule: #333b47; }
-}
-body { margin: 0; background: var(--page); color: var(--ink); font: 16px/1.55 system-ui, sans-serif; }
-main { max-width: 54rem; margin: auto; padding: clamp(.75rem, 3vw, 2rem); overflow-wrap: anywhere; }
-h1 { margin: .75rem 0 1.25rem; font-size: clamp(1.5rem, 5vw, 2rem); line-height: 1.2; }
-h2 { margin: 0 0 .5rem; font-size: 1.25rem; }
-section { margin-bottom: 1.25rem; padding: clamp(1rem, 3vw, 1.75rem); background: var(--card);
-  border: 1px solid var(--rule); border-radius: 12px; }
-p { margin: .5rem 0; white-space: pre-line; }
-dl { display: flex; flex-wrap: wrap; gap: .5rem; margin: 1rem 0 0; }
-dl div { min-width: 6rem; padding: .5rem .75rem; background: var(--page); border-radius: 8px; }
-dt, figcaption { color: var(--soft); font-size: .875rem; }
-dd { margin: 0; font-weight: 600; font-variant-numeric: tabular-nums; }
-figure { margin: 1.25rem 0 0; break-inside: avoid; }
-img { display: block; max-width: 100%; height: auto; margin-bottom: .4rem; border-radius: 4px; }
-.enlarged { image-rendering: pixelated; }
-</style>"""
+<meta http-equiv="Content-Security-Policy" content="default-src 'none';
+  img-src data:; style-src 'unsafe-inline'">"""
 
-# %% ../../nbs/show/01_report.ipynb #27d8feff
+# %% ../../nbs/show/01_report.ipynb #ce680c78
 def write_report(path: str | Path, title: str, sections: Sequence[Section]) -> None:
     """Write a self-contained HTML page, atomically."""
-    head = f"<head>\n{_HEAD}\n<title>{escape(title)}</title>\n</head>"
+    style = (files("researchkit.show") / "static" / "report.css").read_text("utf-8")
+    head = f"<head>\n{_HEAD}\n<style>\n{style}</style>\n<title>{escape(title)}</title>\n</head>"
     body = "\n".join([f"<h1>{escape(title)}</h1>", *map(_section, sections)])
     page = f'<!DOCTYPE html>\n<html lang="en">\n{head}\n<body><main>\n{body}\n</main></body>\n</html>\n'
     with atomic_file(Path(path)) as partial:

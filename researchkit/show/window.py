@@ -69,19 +69,40 @@ def build_control(name: str, control: Control, value: Any, changed: Callable[[An
     )
     return ui.HBox([play, holder]), holder
 
-# %% ../../nbs/show/04_window.ipynb #eb7cfadf
-class _Painter:
+# %% ../../nbs/show/04_window.ipynb #240c1ce5
+class Window:
+    """An explorer's widget."""
+
     def __init__(self, explorer: Any) -> None:
-        self.explorer, self.stage, self.bar = (
-            explorer,
-            Stage(message="Opening…"),
-            ui.Box(layout={"flex_flow": "row wrap", "grid_gap": "0 14px"}),
-        )
+        self.explorer = explorer
+        self.stage = Stage(message="Opening…")
+        self.bar = ui.Box(layout={"flex_flow": "row wrap", "grid_gap": "0 14px"})
         self.built: dict[str, tuple[Control, Any, Any]] = {}
         self.rows: Rows = []
-        self.last, self.seen = Controls(), object()
+        self.last = Controls()
+        self.seen = object()
         self.jobs: dict[str, Callable[[], object]] = {"draw": self._draw}
-        self.changed, self.idle, self.closed = threading.Condition(), threading.Event(), False
+        self.changed = threading.Condition()
+        self.idle = threading.Event()
+        self.closed = False
+        style = {"button_width": "auto"}
+        self.tabs = ui.ToggleButtons(options=list(explorer.views), value=explorer.state["view"], style=style)
+        self.path = ui.Text("figure.pdf", tooltip=".pdf, .svg, .png, .mp4 or .gif", layout={"width": "200px"})
+        save, code = (
+            ui.Button(description="Save", icon="download"),
+            ui.Button(description="Show Python", icon="code"),
+        )
+        self.box = ui.VBox(
+            [self.tabs, self.bar, self.stage, ui.HBox([self.path.add_class("rk-control-path"), save, code])]
+        )
+        self.box.add_class("rk-explorer")
+        self.stage.angles = list(explorer.state.get("angles", self.stage.angles))
+        self.tabs.observe(lambda change: self.change("view", change.new), "value")
+        self.stage.observe(lambda change: explorer.state.update(angles=tuple(change.new)), "angles")
+        self.stage.on_msg(lambda _, place, __: self._click(*place))
+        save.on_click(lambda _: self.ask("save", self._save))
+        code.on_click(lambda _: self.ask("code", lambda: self._say(explorer.code(self.last))))
+        threading.Thread(target=self._work, daemon=True, name="explorer").start()
 
     def ask(self, name: str, job: Callable[[], object]) -> None:
         """Have the thread do `job`, in place of any of that name that still waits."""
@@ -149,31 +170,6 @@ class _Painter:
                 )
         self.built = old | self.built if keep else self.built  # a view that failed has not asked for them all
         self.bar.children = [shown for _, shown, _ in self.built.values()]
-
-# %% ../../nbs/show/04_window.ipynb #601b9e46
-class Window(_Painter):
-    """An explorer's widget."""
-
-    def __init__(self, explorer: Any) -> None:
-        super().__init__(explorer)
-        style = {"button_width": "auto"}
-        self.tabs = ui.ToggleButtons(options=list(explorer.views), value=explorer.state["view"], style=style)
-        self.path = ui.Text("figure.pdf", tooltip=".pdf, .svg, .png, .mp4 or .gif", layout={"width": "200px"})
-        save, code = (
-            ui.Button(description="Save", icon="download"),
-            ui.Button(description="Show Python", icon="code"),
-        )
-        self.box = ui.VBox(
-            [self.tabs, self.bar, self.stage, ui.HBox([self.path.add_class("rk-control-path"), save, code])]
-        )
-        self.box.add_class("rk-explorer")
-        self.stage.angles = list(explorer.state.get("angles", self.stage.angles))
-        self.tabs.observe(lambda change: self.change("view", change.new), "value")
-        self.stage.observe(lambda change: explorer.state.update(angles=tuple(change.new)), "angles")
-        self.stage.on_msg(lambda _, place, __: self._click(*place))
-        save.on_click(lambda _: self.ask("save", self._save))
-        code.on_click(lambda _: self.ask("code", lambda: self._say(explorer.code(self.last))))
-        threading.Thread(target=self._work, daemon=True, name="explorer").start()
 
     def follow(self, values: Mapping[str, Any]) -> None:
         """Show values that were not set through the controls."""

@@ -54,16 +54,44 @@ def is_milestone(path: Path) -> bool:
     every = checkpoint.record["config"]["keep_every"]
     return bool(every) and checkpoint.step % every == 0
 
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #96aa2722
+# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #a8a22b17
 _Best = dict[str, dict[str, Any]]  # for each score, its best value and that step
 
+# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #98568779
+@torch.no_grad()
+def _all_finite(tensors: list[Tensor]) -> bool:
+    sound = torch.stack([tensor.sum().isfinite() for tensor in tensors]).tolist()
+    return all(known or tensor.isfinite().all() for known, tensor in zip(sound, tensors, strict=True))
 
-class _Attempts(RunCallback):
+# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #48bc5603
+def _in_thread(work: Callable[[], None]) -> futures.Future[None]:
+    outcome: futures.Future[None] = futures.Future()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="saving", daemon=True).start()
+    return outcome
+
+# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #90724fc5
+class Checkpointing(RunCallback):
+    """Save and prune checkpoints."""
+
     order, run_valid = 100, False
     saved_step: int | None = None
     saved_best: _Best = {}
     kept: list[int]  # steps that stay for good
     failure: NotSaved | None = None  # the latest, if no save has succeeded since
+    last_pauses = (0.0, 1.0, 2.0, 4.0)  # seconds before each attempt at the last save
+
+    def __init__(self) -> None:
+        self.best: _Best = {}
+        self.kept = []
+        self.expected: list[str] = []  # scores that only a user's callback can give
 
     def _write(self, step: int, state: State, about: dict[str, Any], best: _Best, world: World) -> None:
         try:
@@ -97,30 +125,15 @@ class _Attempts(RunCallback):
             except OSError as error:
                 log.warning("cannot remove %s: %s", saved[step], error.strerror)
 
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #98568779
-@torch.no_grad()
-def _all_finite(tensors: list[Tensor]) -> bool:
-    sound = torch.stack([tensor.sum().isfinite() for tensor in tensors]).tolist()
-    return all(known or tensor.isfinite().all() for known, tensor in zip(sound, tensors, strict=True))
-
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #48bc5603
-def _in_thread(work: Callable[[], None]) -> futures.Future[None]:
-    outcome: futures.Future[None] = futures.Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="saving", daemon=True).start()
-    return outcome
-
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #bb0597c9
-class _Background(_Attempts):
     def before_fit(self) -> None:
-        self.staging, self.told = Staging(self.learn.world), False
+        steps = self.learn.folder.saved_steps()
+        self.saved_step = steps[-1] if steps else None
+        self.saved_best = dict(self.best)
+        self.failure = None
+        self.improved = False
+        self.first_step = self.learn.step + 1
+        self.staging = Staging(self.learn.world)
+        self.told = False
         self.writing: futures.Future[None] | None = None
         self.learn.cleanup.callback(self._close)
 
@@ -158,19 +171,6 @@ class _Background(_Attempts):
             log.info("the host has too little free memory for a copy of the state, so training waits for saves")
         self.told = True
         return False
-
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #33a3f56c
-class _Saves(_Background):
-    def __init__(self) -> None:
-        self.best: _Best = {}
-        self.kept = []
-        self.expected: list[str] = []  # scores that only a user's callback can give
-
-    def before_fit(self) -> None:
-        super().before_fit()
-        steps = self.learn.folder.saved_steps()
-        self.saved_step, self.saved_best = (steps[-1] if steps else None), dict(self.best)
-        self.failure, self.improved, self.first_step = None, False, self.learn.step + 1
 
     def wait(self) -> None:
         """Let the save that is under way end."""
@@ -210,12 +210,6 @@ class _Saves(_Background):
             raise UserError(
                 f"the weights are not finite at step {self.learn.step}{kept}. Lower --lr, or set --clip-norm"
             )
-
-# %% ../../../nbs/engine/callbacks/27_checkpointing.ipynb #bf94f87c
-class Checkpointing(_Saves):
-    """Save and prune checkpoints."""
-
-    last_pauses = (0.0, 1.0, 2.0, 4.0)  # seconds before each attempt at the last save
 
     def _is_due(self) -> bool:
         config = self.learn.config

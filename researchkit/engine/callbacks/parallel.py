@@ -159,8 +159,12 @@ def _fully_shard(wrapper: Wrapper, ignored: set[nn.Parameter], world: World) -> 
     units[-1].set_reduce_scatter_unused_params(True)
     return units[::-1]
 
-# %% ../../../nbs/engine/callbacks/22_parallel.ipynb #beb9a390
-class _Units:
+# %% ../../../nbs/engine/callbacks/22_parallel.ipynb #c6f21c67
+class Sharded:
+    """A wrapper whose parameters become this process's rows. All processes call its methods together."""
+
+    is_whole = False
+
     def __init__(self, wrapper: Wrapper, world: World, kept_whole: set[str]) -> None:
         named, tables = dict(wrapper.named_parameters()), wrapper.shards()
         copied = {name: parameter for name, parameter in named.items() if name not in tables}
@@ -198,12 +202,6 @@ class _Units:
     def _flip(self) -> None:
         for switch in self.switches:
             switch.flip()
-
-# %% ../../../nbs/engine/callbacks/22_parallel.ipynb #cd06ebed
-class Sharded(_Units):
-    """A wrapper whose parameters become this process's rows. All processes call its methods together."""
-
-    is_whole = False
 
     @contextmanager
     def training_pass(self) -> Iterator[None]:

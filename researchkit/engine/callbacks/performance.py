@@ -197,9 +197,12 @@ def profile_summary(phases: Phases, profiler: profile, steps: int) -> str:
     title = f"a step takes {1000 * whole / steps:.2f} ms under the profiler (mean of {steps})"
     return "\n".join([title, *lines(seconds), "the longest operations", *lines(operations)])
 
-# %% ../../../nbs/engine/callbacks/28_performance.ipynb #8c706415
-class _Recording(RunCallback):
+# %% ../../../nbs/engine/callbacks/28_performance.ipynb #3f3d695d
+class Profiling(RunCallback):
+    """Record a few steps of each command into `RUN/profile`."""
+
     warmup, steps = 5, 5
+    order, run_valid = -100, False
 
     def before_fit(self) -> None:
         learn = self.learn
@@ -236,12 +239,6 @@ class _Recording(RunCallback):
                 profiler.export_chrome_trace(str(partial))
         except (OSError, RuntimeError, UserError) as error:
             log.warning("cannot write the profile to %s, and training goes on without it: %s", folder, error)
-
-# %% ../../../nbs/engine/callbacks/28_performance.ipynb #556def23
-class Profiling(_Recording):
-    """Record a few steps of each command into `RUN/profile`."""
-
-    order, run_valid = -100, False
 
     def _enter(self, phase: str) -> None:
         if self.profiler:

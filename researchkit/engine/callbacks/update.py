@@ -154,9 +154,12 @@ class _Statistics:
         for live, kept in zip(self.live, self.kept, strict=True):
             torch.where(wanted, kept, live, out=live)
 
-# %% ../../../nbs/engine/callbacks/21_update.ipynb #acf63f73
-class _Verdicts(RunCallback):
+# %% ../../../nbs/engine/callbacks/21_update.ipynb #b0c81624
+class Guard(RunCallback):
+    """Skip updates that are not finite, and end a run that makes no others."""
+
     order, run_valid = 90, False
+    skipped, in_a_row, first = 0, 0, 0  # faults in all, faults since the last sound step, and the first of those
 
     def before_fit(self) -> None:
         self.statistics = _Statistics(self.learn.wrapper)
@@ -175,12 +178,6 @@ class _Verdicts(RunCallback):
         fault = fault | (learn.skip & (scale <= 1))
         self.statistics.put_back(fault)
         self.unread.append((learn.batch.step + 1, fault))
-
-# %% ../../../nbs/engine/callbacks/21_update.ipynb #aa8f3858
-class Guard(_Verdicts):
-    """Skip updates that are not finite, and end a run that makes no others."""
-
-    skipped, in_a_row, first = 0, 0, 0  # faults in all, faults since the last sound step, and the first of those
 
     def after_step(self) -> None:
         learn = self.learn

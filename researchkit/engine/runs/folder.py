@@ -255,12 +255,14 @@ def refuse_misread(run: Path, misread: Sequence[tuple[str, str]]) -> None:
         more = f", and {len(misread) - 1} more files are affected" if len(misread) > 1 else ""
         raise _read_otherwise(run, f"in {path}, {fault}{more}. So")
 
-# %% ../../../nbs/engine/runs/13_folder.ipynb #a8149ca5
+# %% ../../../nbs/engine/runs/13_folder.ipynb #bc9be5e0
 FORMAT_VERSION = 1
 _OUR_NAMES = ("config.yaml", "env.json", "code", "code.json", "metrics.jsonl", "checkpoints", "model", "profile")
 
+# %% ../../../nbs/engine/runs/13_folder.ipynb #e15f76a1
+class RunFolder:
+    """The files of one run. All processes call its methods together."""
 
-class _Looking:
     def __init__(self, path: Path, recipe: str, world: World) -> None:
         self.path, self.recipe, self.world = path, recipe, world
         self.checkpoints, self.media, self.model = path / "checkpoints", path / "media", path / "model"
@@ -304,10 +306,6 @@ class _Looking:
             cause = next(iter(damaged.values()), "its checkpoints are gone")
             raise UserError(f"cannot resume {self.path}: {cause}. Choose another --out for a new run")
         return None, {}
-
-# %% ../../../nbs/engine/runs/13_folder.ipynb #4ee66e9f
-class RunFolder(_Looking):
-    """The files of one run. All processes call its methods together."""
 
     @contextmanager
     def owned(self) -> Iterator[None]:
