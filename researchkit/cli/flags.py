@@ -48,18 +48,22 @@ def _tidy(arguments: Sequence[str], defaults: dict[str, Any]) -> list[str]:
             chunks.append(current := [argument])
     return [argument for chunk in chunks for argument in chunk]
 
-# %% ../../nbs/cli/00_flags.ipynb #438d72b5
+# %% ../../nbs/cli/00_flags.ipynb #1a348474
 def _under_headings(values: Any) -> dict[str, Any]:
     """Dataclass instances that together have the fields of `values`, by heading."""
     kind = type(values)
     if not getattr(kind, "headings", None):
         return {kind.__name__: values}
+    # tyro reads each setting's help from the class's source, which it finds by these.
+    origin = {name: vars(kind)[name] for name in ("__module__", "__firstlineno__") if name in vars(kind)}
     parts = {}
     for heading, names in kind.groups().items():
         others = [name for name in kind.hints() if name not in names]
         hidden = [(name, tyro.conf.Suppress[Any], dataclasses.field(default=None)) for name in others]
-        about = {"__doc__": kind.__doc__ if heading == kind.__name__ else " ", "__module__": kind.__module__}
-        part = dataclasses.make_dataclass("Part", hidden, bases=(kind,), namespace=about, frozen=True, kw_only=True)
+        about = origin | {"__doc__": kind.__doc__ if heading == kind.__name__ else " "}
+        part = dataclasses.make_dataclass(
+            kind.__name__, hidden, bases=(kind,), namespace=about, frozen=True, kw_only=True
+        )
         parts[heading.replace(" ", "_")] = part(**{name: getattr(values, name) for name in names})
     return parts
 
