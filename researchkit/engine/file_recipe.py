@@ -39,7 +39,7 @@ from ..media.images import IMAGE_SUFFIXES, suffixes_for
 from ..media.index import Skipped, Splits, subsample
 from ..show.grids import labelled_rows, show_picture
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #014ac636
+# %% ../../nbs/engine/42_file_recipe.ipynb #8c08c806
 _VAL_SHARE = 0.1
 Pair = tuple[NDArray[Any], NDArray[Any]]  # the input and the target
 Read = Callable[[Path, str, np.random.Generator], Pair]
@@ -58,7 +58,7 @@ class FileFeed(Feed):
         return len(self.files)
 
     def pair(self, index: int, rng: np.random.Generator | None = None) -> Pair:
-        """Of one file; without `rng`, always the same."""
+        """The input and target of one file. Without `rng` they are always the same."""
         rng = rng or keyed_rng(0, "fixed", 0, index)
         return self.read(self.files.path(index), self.classes[self.files.labels[index]], rng)
 
@@ -84,13 +84,15 @@ class FileFeed(Feed):
     def blank(self, row: Row) -> Sample:
         return self.zeros
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #8bf96d55
+# %% ../../nbs/engine/42_file_recipe.ipynb #0c89316c
 class Predictor(nn.Module):
     """A network that knows how it was described."""
 
     def __init__(self, description: Mapping[str, Any], network: nn.Module) -> None:
         super().__init__()
-        self.description, self.network, self.recompute = dict(description), network, False
+        self.description = dict(description)
+        self.network = network
+        self.recompute = False
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute the network in the backward pass."""
@@ -106,13 +108,11 @@ class Predictor(nn.Module):
     def predict(self, inputs: Any) -> Tensor:
         """The outputs for a batch of inputs, on the CPU."""
         batch = torch.tensor(np.asarray(inputs))
-        return (
-            self.forward((batch.float() if batch.is_floating_point() else batch).to(next(self.parameters()).device))
-            .float()
-            .cpu()
-        )
+        if batch.is_floating_point():
+            batch = batch.float()
+        return self.forward(batch.to(next(self.parameters()).device)).float().cpu()
 
-
+# %% ../../nbs/engine/42_file_recipe.ipynb #330393b4
 class Supervised(Wrapper):
     """Compares outputs with targets."""
 
@@ -122,7 +122,8 @@ class Supervised(Wrapper):
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
         rows = micro_batch["samples"]
-        output, target, weights = self.model(rows["input"]).float(), rows["target"], rows["weight"]
+        target, weights = rows["target"], rows["weight"]
+        output = self.model(rows["input"]).float()
         if target.is_floating_point():
             shaped("the output", output, target.shape)  # or it might broadcast unnoticed
         total = (shaped("the loss", self.loss(output, target), weights.shape) * weights).sum()
@@ -137,7 +138,7 @@ class ScoreOptions(Settings):
     split: Literal["val", "test", "train", "all"] = "val"  # which of the files
     per_sample: Path | None = None  # write each file's loss to this CSV file
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #8dd07243
+# %% ../../nbs/engine/42_file_recipe.ipynb #5ce1f51e
 class FileRecipe(Recipe[Any]):
     """A recipe that defines `read`, `network` and `loss`."""
 
@@ -157,7 +158,8 @@ class FileRecipe(Recipe[Any]):
         suffixes = suffixes_for(config.reader_version, self.suffixes)
         found = scan_class_folders([*map(str, config.data)], [*map(str, config.val_data)], suffixes)
         splits = split_for_run(found.index(config.cache_dir), config, _VAL_SHARE)
-        self.found, self.splits = found.following(splits), subsample_splits(splits, config.limit)
+        self.found = found.following(splits)
+        self.splits = subsample_splits(splits, config.limit)
         self.files = {name: self.found.files.subset(rows) for name, rows in self.splits.rows.items()}
 
     @staticmethod
@@ -188,7 +190,8 @@ class FileRecipe(Recipe[Any]):
     def evaluate(cls, model: Any, options: ScoreOptions, world: World) -> dict[str, Any]:
         found = scan_class_folders([*map(str, options.data)], suffixes=cls.suffixes)
         chosen = eval_rows(split_for_eval(found.index(), model, _VAL_SHARE), options.split, model, options)
-        files, read = found.files.subset(chosen.rows), partial(cls.read, description=model.description)
+        files = found.files.subset(chosen.rows)
+        read = partial(cls.read, description=model.description)
         feed = FileFeed(files, found.classes, read, OnePass(1, 1))
 
         def loss_of(index: int) -> tuple[str, float]:
@@ -198,7 +201,8 @@ class FileRecipe(Recipe[Any]):
 
         def score() -> Scores:
             rows, skipped = map_samples(loss_of, range(len(files)), world, "scoring")
-            mean, protocol = float(np.mean([loss for _, loss in rows])), f"mean loss of {chosen.split} files"
+            mean = float(np.mean([loss for _, loss in rows]))
+            protocol = f"mean loss of {chosen.split} files"
             return Scores({"loss": mean}, protocol, len(rows), found.ignored + skipped, ["file", "loss"], rows)
 
         return run_eval(score, chosen, options, world)

@@ -17,6 +17,21 @@ def test_no_notebook_is_large_or_holds_widget_state():
     assert [path.name for path in NOTEBOOKS if "application/vnd.jupyter.widget" in path.read_text()] == []
 
 
+def test_a_title_cell_holds_only_the_title_and_the_summary():
+    # The site drops anything more.
+    titles = {path: nbformat.read(path, 4).cells[0].source for path in NOTEBOOKS}
+    assert [path.name for path, title in titles.items() if not re.fullmatch(r"# .+\n\n> .+\n?", title)] == []
+
+
+def test_each_notebook_lies_where_its_module_does():
+    for path in NOTEBOOKS:
+        folders = path.parent.relative_to(ROOT / "nbs").parts
+        assert path.name == "index.ipynb" or re.fullmatch(r"\d\d_[a-z]\w*", path.stem), path
+        exported = re.search(r"default_exp ([\w.]+)", path.read_text())
+        if exported and "__" not in exported[1]:
+            assert exported[1] == ".".join([*folders, path.stem[3:]])
+
+
 def test_links_between_notebooks_lead_somewhere():
     broken = []
     for path in NOTEBOOKS:
