@@ -43,8 +43,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tqdm.auto import tqdm
 
 import researchkit as rk
-from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import Example, find_recipe
+from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.wrapper import reduce_terms
 
 STEPS = 20

@@ -15,8 +15,8 @@ from support import assert_identical, cli, column, contents, final_tensors, loss
 from test_conformance import trained_cases
 
 import researchkit as rk
-from researchkit.engine.runs.opening import Shifted
 from researchkit.engine.recipe import find_recipe
+from researchkit.engine.runs.opening import Shifted
 
 RUN = {"preset": "tiny", "steps": 6, "log_every": 1, "eval_every": 6, "save_every": 3, "device": "cpu"}
 RUN |= {"ema_decay": 0.5, "schedule": "cosine", "keep_best": ["val/loss"]}

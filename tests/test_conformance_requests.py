@@ -11,10 +11,10 @@ from support import assert_agree, assert_identical, cli, column, contents, recor
 from test_conformance import trained_cases
 
 import researchkit as rk
-from researchkit.engine.runs.scores import direction_of
+from researchkit.engine.recipe import find_recipe
 from researchkit.engine.runs.models import open_model
 from researchkit.engine.runs.opening import _nearest_preset
-from researchkit.engine.recipe import find_recipe
+from researchkit.engine.runs.scores import direction_of
 
 RUN = {"steps": 4, "log_every": 1, "eval_every": 4, "save_every": 1, "device": "cpu"}
 RUN |= {"schedule": "cosine", "warmup_steps": 0, "min_lr": 0, "keep_every": 2}

@@ -7,8 +7,8 @@ import support  # noqa: F401
 import torch._dynamo  # noqa: F401 (the first optimiser imports it)
 
 import researchkit.cli.verbs
-import researchkit.engine.train.learner
 import researchkit.engine.runs.folder
+import researchkit.engine.train.learner
 
 researchkit.engine.runs.folder._libraries()
 gc.freeze()

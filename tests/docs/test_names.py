@@ -4,6 +4,7 @@ from functools import reduce
 from importlib import import_module
 
 import pytest
+import timm
 
 SHOWN = {
     "": "learner load launch explore compare UserError",
@@ -23,7 +24,7 @@ SHOWN = {
     ".engine.file_recipe": """FileRecipe.config_class FileRecipe.predict_options FileRecipe.presets FileRecipe.read
         FileRecipe.network FileRecipe.loss FileRecipe.picture FileRecipe.write_prediction FileRecipe.example""",
     ".encoder.demo": "write_flights",
-    ".encoder.timm_models": "load_timm_model ov_encoder_tiny ov_encoder_base ov_encoder_large ov_encoder_huge",
+    ".encoder.timm_models": "load_timm_model",
     ".groupdiff.demo": "write_digits",
     ".grasp.demo": "DEMO_SETTINGS",
     ".grasp.labels": "Label",
@@ -43,3 +44,8 @@ def test_a_shown_name_is_defined_where_the_docs_say(place):
         reduce(getattr, rest, found)
         home = getattr(found, "__module__", "")
         assert not place or home == module.__name__ or not home.startswith("researchkit"), name
+
+
+def test_the_encoders_are_in_timms_registry():
+    import_module("researchkit.encoder.timm_models")
+    assert all(timm.is_model(f"ov_encoder_{size}") for size in ("tiny", "base", "large", "huge"))

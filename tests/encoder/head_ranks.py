@@ -5,8 +5,7 @@ import sys
 import numpy as np
 import torch
 
-from researchkit.encoder.model.heads import PerSlotPartialFC, capped_slot_loss, owned_classes
-from researchkit.encoder.model.heads import Margin
+from researchkit.encoder.model.heads import Margin, PerSlotPartialFC, capped_slot_loss, owned_classes
 from researchkit.engine.runtime.distributed import World, join_world
 
 

@@ -7,9 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from researchkit.encoder.model.heads import PartialFC, initial_centres, owned_classes, sampled_classes
-from researchkit.encoder.model.heads import Margin
-from researchkit.encoder.model.heads import RowAdamW
+from researchkit.encoder.model.heads import (
+    Margin,
+    PartialFC,
+    RowAdamW,
+    initial_centres,
+    owned_classes,
+    sampled_classes,
+)
 
 
 def plain_loss(embeddings, weight, labels, slots, active, margin):

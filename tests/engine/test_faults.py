@@ -25,13 +25,13 @@ from jobs import job, on_ranks
 from support import PATIENCE, assert_identical, column, command, losses, records, wait_until
 
 import researchkit as rk
-from researchkit.engine.runtime import checkpoints
 from researchkit.engine import state as staging
 from researchkit.engine.callbacks.checkpointing import Checkpointing
-from researchkit.engine.runtime.checkpoints import Checkpoint
 from researchkit.engine.runs.models import open_model
-from researchkit.engine.synthetic import SineFit
+from researchkit.engine.runtime import checkpoints
+from researchkit.engine.runtime.checkpoints import Checkpoint
 from researchkit.engine.runtime.distributed import World
+from researchkit.engine.synthetic import SineFit
 
 
 def saved(run):

@@ -13,8 +13,8 @@ from jobs import on_ranks
 from support import assert_agree, assert_identical, column, running_until, spawn
 
 import researchkit as rk
-from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.recipe import find_recipe
+from researchkit.engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from researchkit.engine.runtime.distributed import join_world
 
 SCRIPT = Path(__file__).with_name("demanding_recipe.py")

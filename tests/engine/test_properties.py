@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from researchkit.engine.runtime.checkpoints import StoredPieces
 from researchkit.engine.config import TrainConfig
-from researchkit.engine.plans import BlockShuffled, OnePass, Rows, Shuffled, split_batch, units_of
 from researchkit.engine.optim import learning_rate
+from researchkit.engine.plans import BlockShuffled, OnePass, Rows, Shuffled, split_batch, units_of
+from researchkit.engine.runtime.checkpoints import StoredPieces
 
 parts = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=1, max_size=3)
 

@@ -10,12 +10,20 @@ from skimage.draw import polygon
 from skimage.feature import peak_local_max
 
 from researchkit.grasp.data.feed import Augmentation, augmented, mirrored_sentence
-from researchkit.grasp.model.maps import TargetCoder
-from researchkit.grasp.model.maps import draw_maps, find_peaks
 from researchkit.grasp.metrics import PROTOCOLS, hits, score_question
-from researchkit.grasp.model.geometry import angle_error, from_corners, iou, to_corners
-from researchkit.grasp.model.maps import painted
-from researchkit.grasp.model.geometry import Scene, Target, fitted, letterbox, shift, warp
+from researchkit.grasp.model.geometry import (
+    Scene,
+    Target,
+    angle_error,
+    fitted,
+    from_corners,
+    iou,
+    letterbox,
+    shift,
+    to_corners,
+    warp,
+)
+from researchkit.grasp.model.maps import TargetCoder, draw_maps, find_peaks, painted
 from researchkit.grasp.tabletop import tabletop
 
 

@@ -9,22 +9,28 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from researchkit.grasp.data.formats import from_anything_rows
-from researchkit.grasp.model.encoders import tokenize
-from researchkit.grasp.model.maps import TargetCoder, reference_losses
 from researchkit.grasp.config import GraspConfig, ImportOptions
-from researchkit.grasp.original.weights import import_model
+from researchkit.grasp.data.formats import from_anything_rows
 from researchkit.grasp.data.index import Catalogue, bucket, training_data
-from researchkit.grasp.model.encoders import Words
-from researchkit.grasp.labels import checked_label
-from researchkit.grasp.model.maps import find_peaks, grasps_at
-from researchkit.grasp.metrics import PROTOCOLS, angles_agree, hits, mask_scores, thickened
-from researchkit.grasp.model.network import GraspNetwork
-from researchkit.grasp.model.geometry import angle_error, iou, to_corners
-from researchkit.grasp.model.maps import box_points, crog_iou, lgd_iou, paint_maps, reference_maps
-from researchkit.grasp.model.geometry import Scene, Target
-from researchkit.grasp.data.shards import sample_id
 from researchkit.grasp.data.readers import Entries, Entry, Source, from_ocid_corners, parse_cornell, parse_jacquard
+from researchkit.grasp.data.shards import sample_id
+from researchkit.grasp.labels import checked_label
+from researchkit.grasp.metrics import PROTOCOLS, angles_agree, hits, mask_scores, thickened
+from researchkit.grasp.model.encoders import Words, tokenize
+from researchkit.grasp.model.geometry import Scene, Target, angle_error, iou, to_corners
+from researchkit.grasp.model.maps import (
+    TargetCoder,
+    box_points,
+    crog_iou,
+    find_peaks,
+    grasps_at,
+    lgd_iou,
+    paint_maps,
+    reference_losses,
+    reference_maps,
+)
+from researchkit.grasp.model.network import GraspNetwork
+from researchkit.grasp.original.weights import import_model
 
 pytestmark = pytest.mark.golden
 close = np.testing.assert_allclose

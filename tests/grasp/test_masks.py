@@ -13,14 +13,13 @@ from support import cli, succeed
 
 import researchkit as rk
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.grasp.model.maps import TargetCoder, grasp_losses, reference_losses
 from researchkit.grasp.config import Reading
-from researchkit.grasp.data.index import open_catalogue
+from researchkit.grasp.data.index import misread_masks, open_catalogue
 from researchkit.grasp.labels import Member, open_scene, stored_regions
 from researchkit.grasp.metrics import score_question
-from researchkit.grasp.data.index import misread_masks
-from researchkit.grasp.recipe import Grasp
 from researchkit.grasp.model.geometry import Target
+from researchkit.grasp.model.maps import TargetCoder, grasp_losses, reference_losses
+from researchkit.grasp.recipe import Grasp
 
 SIZE = (150, 110)
 CREAM = (224, 224, 192)

@@ -16,8 +16,8 @@ from support import cli, contents
 from researchkit.core.errors import Unreadable, UserError
 from researchkit.grasp.config import GraspConfig, Reading
 from researchkit.grasp.data.index import identity_of, open_catalogue, training_data
-from researchkit.grasp.labels import Member, open_scene, read_array, read_mask
 from researchkit.grasp.data.readers import parse_cornell, parse_jacquard
+from researchkit.grasp.labels import Member, open_scene, read_array, read_mask
 
 # A grasp that closes along the line from the lower left to the upper right, spelled out by hand for each format.
 GRASP, CORNERS = [30, 20, 20 * 2**0.5, 4 * 2**0.5, 45], [[18, 28], [38, 8], [42, 12], [22, 32]]

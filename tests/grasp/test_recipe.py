@@ -15,13 +15,13 @@ from torch import nn
 
 import researchkit as rk
 from researchkit.core.errors import UserError
-from researchkit.grasp.model.encoders import ClipImage, ClipText
-from researchkit.grasp.model.maps import TargetCoder
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.labels import Label
+from researchkit.grasp.model.encoders import ClipImage, ClipText
+from researchkit.grasp.model.geometry import to_corners
+from researchkit.grasp.model.maps import TargetCoder
 from researchkit.grasp.model.network import GraspNetwork
 from researchkit.grasp.recipe import Grasp
-from researchkit.grasp.model.geometry import to_corners
 from researchkit.grasp.tabletop import tabletop, write_tabletops
 from researchkit.media.weights import read_weights
 

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.engine.runtime.distributed import CacheBuilder
-from researchkit.engine.runtime.distributed import World
+from researchkit.engine.runtime.distributed import CacheBuilder, World
 from researchkit.groupdiff.data.caches import feature_cache, latent_cache
 from researchkit.groupdiff.model.tokenizers import Tokenizer, as_sequence, open_tokenizer
 from researchkit.layers.image_features import FeatureEncoder

@@ -10,8 +10,7 @@ from researchkit.grasp.model.encoders import Words
 from researchkit.grasp.model.network import GraspNetwork
 from researchkit.groupdiff.model.mar import MAR
 from researchkit.groupdiff.model.network import GroupDiT
-from researchkit.motion.model.network import random_denoiser
-from researchkit.motion.model.network import Text
+from researchkit.motion.model.network import Text, random_denoiser
 from researchkit.views.model.network import ViewNetwork
 
 

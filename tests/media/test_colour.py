@@ -12,8 +12,7 @@ from PIL import Image
 from support import cli, succeed
 
 from researchkit.core.errors import Unreadable
-from researchkit.media.file_lists import content_digest
-from researchkit.media.file_lists import FileList
+from researchkit.media.file_lists import FileList, content_digest
 from researchkit.media.images import read_image
 from researchkit.media.recoloured import pixel_digest
 from researchkit.media.video import Video

@@ -17,8 +17,8 @@ from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.data.index import find_sets
 from researchkit.engine.runs.trained import TrainingRecord
-from researchkit.engine.verbs.evaluate import eval_rows
 from researchkit.engine.runtime.distributed import World
+from researchkit.engine.verbs.evaluate import eval_rows
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.data.index import index_of as grasp_index
 from researchkit.grasp.data.index import open_catalogue, training_data

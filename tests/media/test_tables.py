@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.media.tables import number_rows
-from researchkit.media.tables import read_rows, read_table, write_table
+from researchkit.media.tables import number_rows, read_rows, read_table, write_table
 
 FORMS = [
     'image,text,x\nd/é 1.jpg,"red, long",1.5\n',

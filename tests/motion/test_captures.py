@@ -11,14 +11,11 @@ from scipy.spatial.transform import Rotation
 
 from researchkit.core.errors import Unreadable
 from researchkit.motion.data.bvh import write_bvh
-from researchkit.motion.data.readers import CaptureReader
-from researchkit.motion.model.features import Decoder, decode, layout_with
-from researchkit.motion.model.features import canonical, encode, pooled_std
-from researchkit.motion.gaits import GAITS, gait
+from researchkit.motion.data.readers import CaptureReader, read_rest, write_smpl
 from researchkit.motion.data.writers import Motion
-from researchkit.motion.model.skeleton import axis_named, shortest_arc, turned, yaw
-from researchkit.motion.model.skeleton import JOINTS, Poses
-from researchkit.motion.data.readers import read_rest, write_smpl
+from researchkit.motion.gaits import GAITS, gait
+from researchkit.motion.model.features import Decoder, canonical, decode, encode, layout_with, pooled_std
+from researchkit.motion.model.skeleton import JOINTS, Poses, axis_named, shortest_arc, turned, yaw
 
 NOT_HUMAN = "rotation_first_root"
 

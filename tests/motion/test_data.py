@@ -10,11 +10,11 @@ from support import cli, losses, succeed
 import researchkit as rk
 from researchkit.engine.runtime.distributed import World
 from researchkit.motion.config import MotionConfig
-from researchkit.motion.data.store import open_data
-from researchkit.motion.model.features import encode
 from researchkit.motion.data.feed import draw_crop
-from researchkit.motion.gaits import gait, write_gaits
 from researchkit.motion.data.readers import write_smpl
+from researchkit.motion.data.store import open_data
+from researchkit.motion.gaits import gait, write_gaits
+from researchkit.motion.model.features import encode
 
 WALK = encode(gait("walk", 41).joints())
 

@@ -11,22 +11,17 @@ from safetensors.torch import load_file
 from support import cli
 
 import researchkit as rk
-from researchkit.motion.model import skeleton
-from researchkit.motion.model.network import frame_mask
-from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.config import PRESETS, MotionConfig
-from researchkit.motion.model.features import Decoder, decode
-from researchkit.motion.model.features import canonical, encode
+from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.inference import MotionModel, describe
 from researchkit.motion.losses import gram_sum, kinematic_matrix
-from researchkit.motion.metrics import diversity, fid, retrieval
-from researchkit.motion.model.schedule import band_at, pack, packed_mask
-from researchkit.motion.model.network import lay_out
+from researchkit.motion.metrics import OWN_TAGS, TAGS, Evaluator, diversity, fid, retrieval
+from researchkit.motion.model import skeleton
+from researchkit.motion.model.features import Decoder, canonical, decode, encode
+from researchkit.motion.model.network import frame_mask, lay_out
+from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, sample
+from researchkit.motion.model.schedule import Clock, Flow, band_at, coefficients, pack, packed_mask
 from researchkit.motion.model.skeleton import from_6d
-from researchkit.motion.model.sampling import Sampler, sample
-from researchkit.motion.model.schedule import Clock, Flow, coefficients
-from researchkit.motion.model.sampling import FeatureStream, Guide
-from researchkit.motion.metrics import OWN_TAGS, TAGS, Evaluator
 from researchkit.motion.objective import Denoising
 
 pytestmark = pytest.mark.golden

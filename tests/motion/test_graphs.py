@@ -12,12 +12,10 @@ from support import devices
 
 from researchkit.motion.config import MotionConfig
 from researchkit.motion.inference import MotionModel, describe
-from researchkit.motion.model.sampling import StaticGuidedDenoiser
 from researchkit.motion.model.network import random_denoiser
-from researchkit.motion.model.sampling import Sampler
+from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, StaticGuidedDenoiser
 from researchkit.motion.model.schedule import Clock
 from researchkit.motion.model.skeleton import T_POSE
-from researchkit.motion.model.sampling import FeatureStream, Guide
 
 LONG = " ".join(f"word{number}" for number in range(40))  # more tokens than the first bucket holds
 

@@ -8,15 +8,12 @@ from hypothesis import strategies as st
 
 import researchkit as rk
 from researchkit.core.errors import UserError
-from researchkit.motion.model.network import frame_mask
 from researchkit.motion.config import MotionConfig, SamplingOptions
 from researchkit.motion.inference import MotionModel, describe
-from researchkit.motion.model.network import random_denoiser
-from researchkit.motion.model.schedule import band_at, draw_clocks, pack
-from researchkit.motion.model.sampling import Sampler, sample
-from researchkit.motion.model.schedule import Clock, Flow
+from researchkit.motion.model.network import frame_mask, random_denoiser
+from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, sample
+from researchkit.motion.model.schedule import Clock, Flow, band_at, draw_clocks, pack
 from researchkit.motion.model.skeleton import T_POSE
-from researchkit.motion.model.sampling import FeatureStream, Guide
 from researchkit.motion.objective import Denoising
 
 NOISES, PREDICTIONS = ["linear", "exponential", "exponential_rev", "diffusion"], ["vel", "x0", "eps"]

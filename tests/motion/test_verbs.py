@@ -11,8 +11,7 @@ from support import cli, column, losses, spawn, succeed
 import researchkit as rk
 from researchkit.media.video import Video
 from researchkit.motion.gaits import write_gaits
-from researchkit.motion.metrics import NOT_ENOUGH
-from researchkit.motion.metrics import Movements, Summary
+from researchkit.motion.metrics import NOT_ENOUGH, Movements, Summary
 
 PROMPTS = ("--text", "a person walks", "--seconds", 0.5, "--text", "$(sits) <b>", "--seconds", 0.25)
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torchvision.utils import make_grid
 
-from researchkit.show.grids import loss_picture, plot_losses, smooth
-from researchkit.show.grids import labelled_rows, short_text, show_images, tile
+from researchkit.show.grids import labelled_rows, loss_picture, plot_losses, short_text, show_images, smooth, tile
 
 sides = st.integers(1, 7)
 batches = arrays(np.uint8, st.tuples(st.integers(2, 9), sides, sides, st.sampled_from([1, 3])))

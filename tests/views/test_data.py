@@ -14,6 +14,7 @@ from researchkit.engine.plans import BlockShuffled
 from researchkit.engine.runtime.distributed import World
 from researchkit.media.shards import ShardWriter, write_shard
 from researchkit.media.video import write_video
+from researchkit.views.config import ViewsConfig
 from researchkit.views.data.camera_files import (
     read_index,
     read_middlebury,
@@ -22,10 +23,8 @@ from researchkit.views.data.camera_files import (
     read_transforms,
     true_poses,
 )
-from researchkit.views.data.index import find_scenes
+from researchkit.views.data.index import ClipFeed, find_scenes, open_data
 from researchkit.views.data.readers import ClipSampler
-from researchkit.views.config import ViewsConfig
-from researchkit.views.data.index import ClipFeed, open_data
 from researchkit.views.discs import write_discs
 
 QUICK = ("--preset", "tiny", "--image-size", 8, "--steps", 2, "--log-every", 1)

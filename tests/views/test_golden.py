@@ -8,16 +8,14 @@ from support import cli
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
-from researchkit.engine.runs.scores import read_metrics
 from researchkit.engine.optim import learning_rate, settle_schedule
-from researchkit.views.model import network as network_module
-from researchkit.views.model.blocks import view_rule, visible_inputs, window_rule
-from researchkit.views.model.blocks import Rotary, grid_positions
-from researchkit.views.model.cameras import Cameras, cameras_from, interpolate, pluecker_rays
+from researchkit.engine.runs.scores import read_metrics
 from researchkit.views.config import PRESETS, ViewsConfig
-from researchkit.views.model.cameras import fit_frames
-from researchkit.views.metrics import pose_accuracy, pose_errors
 from researchkit.views.inference import Synthesizer, describe
+from researchkit.views.metrics import pose_accuracy, pose_errors
+from researchkit.views.model import network as network_module
+from researchkit.views.model.blocks import Rotary, grid_positions, view_rule, visible_inputs, window_rule
+from researchkit.views.model.cameras import Cameras, cameras_from, fit_frames, interpolate, pluecker_rays
 from researchkit.views.objective import repaint
 
 pytestmark = pytest.mark.golden

@@ -10,10 +10,10 @@ from support import devices
 from torch.nn import functional as F
 
 import researchkit as rk
+from researchkit.views.discs import disc_clip
 from researchkit.views.model import blocks as attention
 from researchkit.views.model.blocks import across_views, view_rule, visible_inputs, within_windows
 from researchkit.views.model.cameras import Cameras
-from researchkit.views.discs import disc_clip
 from researchkit.views.objective import repaint
 
 CPU = torch.device("cpu")

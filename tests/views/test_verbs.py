@@ -17,14 +17,14 @@ from torch import nn
 import researchkit as rk
 from researchkit.engine.runtime.distributed import World
 from researchkit.media.video import Video, write_video
-from researchkit.views.data.camera_files import true_poses
-from researchkit.views.model.cameras import Cameras, pluecker_rays
-from researchkit.views.data.index import find_scenes
 from researchkit.views.config import EvalOptions
+from researchkit.views.data.camera_files import true_poses
+from researchkit.views.data.index import find_scenes
 from researchkit.views.discs import disc_clip, write_discs
-from researchkit.views.verbs.evaluate import evaluate
-from researchkit.views.metrics import psnr, ssim
 from researchkit.views.inference import Synthesizer
+from researchkit.views.metrics import psnr, ssim
+from researchkit.views.model.cameras import Cameras, pluecker_rays
+from researchkit.views.verbs.evaluate import evaluate
 
 
 @pytest.fixture(scope="module")

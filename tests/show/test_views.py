@@ -15,8 +15,7 @@ from researchkit.engine.verbs.explore import Explorer
 from researchkit.media.video import Video
 from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.gaits import write_gaits
-from researchkit.show.grids import figure_picture
-from researchkit.show.grids import tile
+from researchkit.show.grids import figure_picture, tile
 from researchkit.show.panels import Space, Still, note
 from researchkit.show.stage import sent
 from researchkit.show.window import Window

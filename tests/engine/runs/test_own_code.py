@@ -13,10 +13,10 @@ from support import cli, contents
 
 import researchkit as rk
 from researchkit.core.secrets import redact, secret_line
-from researchkit.engine.train.launch import pickled
 from researchkit.engine.runs.folder import command_line
-from researchkit.engine.verbs.export import export_model
 from researchkit.engine.synthetic import SineFit
+from researchkit.engine.train.launch import pickled
+from researchkit.engine.verbs.export import export_model
 
 
 def train(out, seed=0, recipe=SineFit, steps=2, **more):

@@ -11,8 +11,7 @@ from scipy.spatial.transform import Rotation
 from researchkit.encoder.data.feed import MixedPass, MixedPlan, Stream
 from researchkit.engine.plans import Shuffled
 from researchkit.groupdiff.data.groups import ByClass, EpochPlan, GroupedPass
-from researchkit.motion.model.skeleton import from_6d, shortest_arc, to_6d
-from researchkit.motion.model.skeleton import resample
+from researchkit.motion.model.skeleton import from_6d, resample, shortest_arc, to_6d
 from researchkit.views.model.cameras import cameras_from, pluecker_rays
 
 few, seeds = settings(max_examples=30), st.integers(0, 2**32)

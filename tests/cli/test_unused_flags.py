@@ -4,11 +4,10 @@ import pytest
 import yaml
 
 import researchkit as rk
-from researchkit.engine.runs.opening import open_recipe
 from researchkit.engine.recipe import Parts, find_recipe
-from researchkit.engine.verbs.sweep import run_point
-from researchkit.engine.verbs.sweep import plan_sweep
+from researchkit.engine.runs.opening import open_recipe
 from researchkit.engine.synthetic import SineFit
+from researchkit.engine.verbs.sweep import plan_sweep, run_point
 from researchkit.grasp.tabletop import write_tabletops
 
 UNUSED = {

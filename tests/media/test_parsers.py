@@ -20,10 +20,9 @@ from researchkit.core.documents import read_json, read_yaml
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.data.readers import read_list
-from researchkit.media.tables import number_rows
 from researchkit.media.recordio import RecordFile
 from researchkit.media.shards import ShardIndex
-from researchkit.media.tables import read_table
+from researchkit.media.tables import number_rows, read_table
 from researchkit.motion.data.bvh import read_bvh, write_bvh
 from researchkit.motion.data.index import read_captions, readings_of
 from researchkit.motion.data.readers import CaptureReader

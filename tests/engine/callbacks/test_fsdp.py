@@ -16,9 +16,9 @@ from support import assert_agree, assert_identical, column, losses
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.runtime.checkpoints import Checkpoint
 from researchkit.engine.optim import ParamOptions
 from researchkit.engine.recipe import find_recipe
+from researchkit.engine.runtime.checkpoints import Checkpoint
 from researchkit.engine.synthetic import Curve, SineFit
 
 

@@ -16,18 +16,18 @@ from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.data.index import find_sets
 from researchkit.encoder.data.listings import Reading, list_data
-from researchkit.engine.verbs.sweep import plan_sweep
 from researchkit.engine.runtime.distributed import World
+from researchkit.engine.verbs.sweep import plan_sweep
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.config import Reading as GraspReading
 from researchkit.grasp.data.index import open_catalogue, training_data
-from researchkit.groupdiff.original.weights import _class_names
 from researchkit.groupdiff.data.caches import OriginalCache, is_original_cache
+from researchkit.groupdiff.original.weights import _class_names
 from researchkit.media.shards import ShardWriter
-from researchkit.motion.data.index import find_clips
 from researchkit.motion.config import DataSettings
-from researchkit.motion.data.rigs import read_joint_map
+from researchkit.motion.data.index import find_clips
 from researchkit.motion.data.readers import read_rest
+from researchkit.motion.data.rigs import read_joint_map
 from researchkit.views.data.camera_files import read_index, true_poses
 from researchkit.views.data.index import find_scenes
 

@@ -9,8 +9,8 @@ from researchkit.engine.feeds import Row
 from researchkit.engine.recipe import find_recipe
 from researchkit.engine.runtime.distributed import World
 from researchkit.grasp.config import EvalOptions, GraspConfig
-from researchkit.grasp.verbs.evaluate import evaluate
 from researchkit.grasp.tabletop import write_tabletops
+from researchkit.grasp.verbs.evaluate import evaluate
 
 LONG = "please " * 40 + "take the red hammer"
 

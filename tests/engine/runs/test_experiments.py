@@ -19,8 +19,8 @@ from researchkit.core.config import Settings
 from researchkit.engine.config import TrainConfig
 from researchkit.engine.recipe import Conversion
 from researchkit.engine.runs.scores import record_evaluation
-from researchkit.engine.verbs.export import export_model, write_imported
 from researchkit.engine.synthetic import SineFit
+from researchkit.engine.verbs.export import export_model, write_imported
 
 RUN = {"steps": 8, "log_every": 1, "eval_every": 0, "keep_every": 4, "device": "cpu", "schedule": "linear"}
 

@@ -23,8 +23,8 @@ from support import assert_identical, column, contents, losses, records, saved_s
 from torch import nn
 
 import researchkit as rk
-from researchkit.engine.runs.models import open_model
 from researchkit.engine.plans import Shuffled
+from researchkit.engine.runs.models import open_model
 from researchkit.engine.synthetic import SineFit
 
 BASE = {"steps": 24, "log_every": 1, "eval_every": 6, "save_every": 4, "ema_decay": 0.9, "device": "cpu"}
