@@ -79,6 +79,8 @@ def test_predict_replaces_its_own_files_and_no_others(case, tmp_path):
 
 @pytest.mark.slow
 def test_generated_data_replaces_nothing_of_the_users(case, tmp_path):
+    if not find_recipe(case.name).__module__.startswith("researchkit."):
+        pytest.skip("only this suite calls the example of a user's recipe, and in an empty folder")
     names = [name for name in contents(case.example.data) if not Path(name).name.startswith(".")]
     mine = put(tmp_path, ".git/HEAD", *{Path(name).suffix: name for name in names[::-1]}.values())
     try:

@@ -36,7 +36,8 @@ class Finding(NamedTuple):
 # %% ../../nbs/cli/03_doctor.ipynb #81e121b9
 def versions() -> Finding:
     """Python, and each required library."""
-    facts, problems = {"researchkit": __version__, "python": platform.python_version()}, []
+    facts = {"researchkit": __version__, "python": platform.python_version()}
+    problems = []
     required = [
         re.split(r"[^\w.-]", line)[0] for line in metadata.requires("researchkit") or () if "extra" not in line
     ]
@@ -45,7 +46,8 @@ def versions() -> Finding:
             facts[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
             facts[name] = "missing" if name in required else "missing (optional)"
-            problems += [f"{name} is missing; run: pip install {name}"] * (name in required)
+            if name in required:
+                problems.append(f"{name} is missing; run: pip install {name}")
     return Finding(facts, problems)
 
 # %% ../../nbs/cli/03_doctor.ipynb #c157fb24
@@ -114,7 +116,9 @@ def try_two_processes(backend: str, timeout: float) -> str | None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        ranks, logs, deadline = [], [Path(folder, f"{rank}.log") for rank in range(2)], time.monotonic() + timeout
+        ranks = []
+        logs = [Path(folder, f"{rank}.log") for rank in range(2)]
+        deadline = time.monotonic() + timeout
         for rank, log in enumerate(logs):
             command = [sys.executable, "-P", "-c", _RANK, backend, str(Path(folder, "meeting")), str(rank)]
             output = stack.enter_context(log.open("wb"))
@@ -173,7 +177,8 @@ def doctor(arguments: Sequence[str]) -> Worded:
         "communication": lambda: communication(asked.timeout),
     }
     found = {name: examine(name, check) for name, check in checks.items()}
-    problems, lines = [problem for finding in found.values() for problem in finding.problems], []
+    problems = [problem for finding in found.values() for problem in finding.problems]
+    lines = []
     for name, finding in found.items():
         lines.append(f"{name}:")
         lines += [

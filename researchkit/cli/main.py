@@ -79,7 +79,8 @@ def _predicts_in_parallel(name: str) -> bool:
 
 # %% ../../nbs/cli/04_main.ipynb #7c4db3ac
 def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, Any]:
-    name, verb = arguments[0], arguments[1] if len(arguments) > 1 else ""
+    name = arguments[0]
+    verb = arguments[1] if len(arguments) > 1 else ""
     if name in VERBS:
         raise UserError(f"name the recipe first, as in 'researchkit {recipes[0]} {name}'")
     if name not in (*recipes, *_COMMANDS):

@@ -65,7 +65,8 @@ class _ArrayFile:
 
     def __init__(self, path: Path, rows: int, field: Field) -> None:
         self.path, self.rows, self.field = path, rows, field
-        self.shape, self.dtype = (rows, *map(int, field.shape)), np.dtype(field.dtype)
+        self.shape = (rows, *map(int, field.shape))
+        self.dtype = np.dtype(field.dtype)
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self.size = _HEADER + rows * self.row_bytes
         self.descriptor: int | None = None
@@ -146,7 +147,9 @@ class ArrayCache:
         described = {"key": key, "rows": rows, "fields": fields, "chunk_rows": chunk_rows}
         text = json.dumps(described, sort_keys=True, default=lambda number: number.item())
         self.path = cache_root(cache_dir) / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-        self.rows, self.chunk_rows, self._described = rows, chunk_rows, json.loads(text)
+        self.rows = rows
+        self.chunk_rows = chunk_rows
+        self._described = json.loads(text)
         self._files = {name: _ArrayFile(self.path / f"{name}.npy", rows, field) for name, field in fields.items()}
         self._record, self._log = self.path / "cache.json", self.path / "done.log"
         self._checked = False
@@ -265,7 +268,8 @@ class ArrayCache:
     def _start_afresh(self) -> None:
         files = self._files.values()
         held = sum(file.path.stat().st_blocks * 512 for file in files if file.path.exists())
-        needed, disk = sum(file.size for file in files) - held, shutil.disk_usage(self.path)
+        needed = sum(file.size for file in files) - held
+        disk = shutil.disk_usage(self.path)
         if disk.total and needed > disk.free:  # some network mounts report no size at all
             raise UserError(
                 f"the cache {self.path} needs {needed / 1e9:,.2f} GB, but {disk.free / 1e9:,.2f} GB are free; "
@@ -279,7 +283,8 @@ class ArrayCache:
 
     def _try_chunk(self, chunk: int, compute: Callable[[range], Chunk]) -> bool:
         """See that a chunk is done, unless another process is at it."""
-        lock, rows = self.path / f".chunk-{chunk}.lock", self._span(chunk)
+        lock = self.path / f".chunk-{chunk}.lock"
+        rows = self._span(chunk)
         with ExitStack() as held:
             with self._explained():
                 try:

@@ -44,7 +44,7 @@ Pretrained = Annotated[str | None, _PRETRAINED]  # a hub name or a folder
 
 # %% ../../nbs/core/04_config.ipynb #326aaa9f
 def at_most(limit: int, counted: str) -> AfterValidator:
-    """For `Annotated`: refuse more than `limit` of what is `counted`."""
+    """A check for `Annotated` that refuses more than `limit` of what is `counted`."""
 
     def check(value: int) -> int:
         if value > limit:
@@ -171,7 +171,9 @@ class Settings:
 
     def updated(self, values: Mapping[str, Any], file: Path | None = None) -> Self:
         """A copy with `values`, which are checked; `file` is where they were written."""
-        hints, source, changes = self.hints(), str(file or ""), {}
+        hints = self.hints()
+        source = str(file or "")
+        changes = {}
         for name, value in values.items():
             if name not in hints:
                 raise unknown_name("setting", str(name), hints, source)
@@ -195,7 +197,8 @@ class Settings:
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The settings that alter training and are not what `stored`, an earlier `to_dict`, says."""
         # A setting that an older release did not store had, in effect, its default.
-        before, now = type(self)().to_dict() | dict(stored), self.to_dict()
+        before = type(self)().to_dict() | dict(stored)
+        now = self.to_dict()
         return [
             f"{name} was {before[name]} and is now {now[name]}"
             for name, hint in self.hints().items()

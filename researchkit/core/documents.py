@@ -45,7 +45,9 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, as_typed: bool) -> None:
         super().__init__(text)
         self.as_typed = as_typed
-        self.depth, self.aliased, self.measures = 0, 0, dict[yaml.Node, tuple[int, int]]()
+        self.depth = 0
+        self.aliased = 0
+        self.measures = dict[yaml.Node, tuple[int, int]]()
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if self.as_typed and kind is yaml.ScalarNode and not _LOSSLESS.fullmatch(value):
@@ -54,7 +56,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
-        opens, mark = isinstance(event, yaml.CollectionStartEvent), event.start_mark
+        opens = isinstance(event, yaml.CollectionStartEvent)
+        mark = event.start_mark
         self.depth += opens
         if self.depth > MAX_NESTING:
             raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=mark)
@@ -117,7 +120,7 @@ def _hint(problem: str, text: str) -> str:
         return "; write a path with backslashes in single quotes"
     if "another document" in problem:
         return "; remove the --- line"
-    return "; it has no-break spaces, which should be plain ones" * ("\xa0" in text)
+    return "; it has no-break spaces, which should be plain ones" if "\xa0" in text else ""
 
 # %% ../../nbs/core/03_documents.ipynb #8994b9d8
 def read_yaml(
@@ -140,16 +143,19 @@ def read_yaml(
 
 # %% ../../nbs/core/03_documents.ipynb #e2429b4b
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
     return found
 
 # %% ../../nbs/core/03_documents.ipynb #9c761b92
 def _levels(value: Any) -> int:
-    count, level = 0, [value] if isinstance(value, dict | list) else []
+    count = 0
+    level = [value] if isinstance(value, dict | list) else []
     while level:
         inside = (one.values() if isinstance(one, dict) else one for one in level)
-        count, level = count + 1, [item for items in inside for item in items if type(item) in (dict, list)]
+        count = count + 1
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
     return count
 
 # %% ../../nbs/core/03_documents.ipynb #53d98521

@@ -25,7 +25,8 @@ _GROUP_FILES = {
 def _room_in_groups(root: Path) -> Iterator[int]:
     groups = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
     for kind in groups.keys() & _GROUP_FILES.keys():
-        (limit, usage, prefix), own = _GROUP_FILES[kind], Path(groups[kind].lstrip("/"))
+        (limit, usage, prefix) = _GROUP_FILES[kind]
+        own = Path(groups[kind].lstrip("/"))
         for folder in (root / "sys/fs/cgroup" / kind / group for group in [own, *own.parents]):
             with suppress(OSError, ValueError):  # a group that is hidden, or has no limit
                 counts = _numbers(folder / "memory.stat")

@@ -90,7 +90,8 @@ def _secret_spans(text: str, is_source: bool) -> Iterator[tuple[int, int]]:
 # %% ../../nbs/core/05_secrets.ipynb #7181e618
 def redact(text: str) -> str:
     """`text` with `REDACTED` in the place of each secret."""
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for start, end in sorted(_secret_spans(text, is_source=False)):
         if start >= position:
             pieces += [text[position:start], REDACTED]

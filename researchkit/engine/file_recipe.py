@@ -214,7 +214,8 @@ class FileRecipe(Recipe[Any]):
         return self.found.ignored
 
     def feed(self, split: str) -> FileFeed:
-        config, files = self.config, self.files[split]
+        config = self.config
+        files = self.files[split]
         once = OnePass(len(files), config.val_batch_size or config.batch_size)
         sampler: BatchSampler = Shuffled(len(files), config.batch_size, config.seed) if split == "train" else once
         return FileFeed(files, self.found.classes, partial(self.read, description=self.describe_model()), sampler)

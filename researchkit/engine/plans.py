@@ -101,7 +101,8 @@ class Shuffled(_Epochs):
 # %% ../../nbs/engine/04_plans.ipynb #8040d6db
 @lru_cache(maxsize=2)
 def _block_order(seed: int, stream: str, epoch: int, sizes: tuple[int, ...], block: int) -> NDArray[np.int64]:
-    rng, starts = keyed_rng(seed, stream, epoch), np.cumsum([0, *sizes])
+    rng = keyed_rng(seed, stream, epoch)
+    starts = np.cumsum([0, *sizes])
     blocks = np.array_split(rng.permutation(len(sizes)), -(-len(sizes) // block))
     rows = (np.concatenate([np.arange(starts[n], starts[n + 1]) for n in shards]) for shards in blocks)
     return np.concatenate([rng.permutation(members) for members in rows])
@@ -152,7 +153,8 @@ class Unit(NamedTuple):
 # %% ../../nbs/engine/04_plans.ipynb #543ba6b8
 def units_of(plan: Plan) -> list[Unit]:
     """The plan's units in order."""
-    units, place = [], 0
+    units = []
+    place = 0
     for part, rows in plan.items():
         for indices in np.reshape(rows.indices, (-1, rows.unit)).tolist():
             units.append(Unit(part, place, indices))

@@ -50,7 +50,8 @@ def _name_of(part: Any) -> str:
             f"{key}={value}" for key, value in part.keywords.items() if isinstance(value, str | int | float | tuple)
         ]
         return f"{_name_of(part.func)}({', '.join(plain)})"
-    if (origin := origin_of(part)).__name__ == "<lambda>":
+    origin = origin_of(part)
+    if origin.__name__ == "<lambda>":
         numbers = [str(value) for value in origin.__code__.co_consts if isinstance(value, int | float)]
         return f"a lambda of {', '.join([*origin.__code__.co_names, *numbers])}"
     return str(origin.__qualname__)

@@ -144,7 +144,8 @@ class Staging:
     """A buffer for one copy of a state at a time."""
 
     def __init__(self, world: World) -> None:
-        self.world, self.size = world, 0
+        self.world = world
+        self.size = 0
         self._buffer: mmap.mmap | None = None
         self._locked = 0  # the buffer's address, while it is page-locked
 
@@ -161,7 +162,8 @@ class Staging:
             return
         self.release()
         with suppress(OSError):
-            self._buffer, self.size = mmap.mmap(-1, size), size
+            self._buffer = mmap.mmap(-1, size)
+            self.size = size
             pages = np.frombuffer(self._buffer, np.uint8)
             pages[:: mmap.PAGESIZE] = 0
             if self.world.device.type == "cuda":
@@ -177,7 +179,8 @@ class Staging:
 
     def copy(self, state: State) -> State:
         """Like `copy_state`, but into the reserved buffer, and so over the previous copy."""
-        tensors, start = _tensors(state), 0
+        tensors = _tensors(state)
+        start = 0
         staged = copy_state({name: value for name, value in state.items() if name not in tensors})
         for name, tensor in tensors.items():
             count = max(1, tensor.numel())  # `frombuffer` makes no empty tensor

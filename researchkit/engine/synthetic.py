@@ -25,7 +25,8 @@ class SineFeed(Feed):
     """Evenly spaced points on [-1, 1]."""
 
     def __init__(self, points: int, sampler: BatchSampler) -> None:
-        self.x, self.sampler = np.linspace(-1, 1, points), sampler
+        self.x = np.linspace(-1, 1, points)
+        self.sampler = sampler
 
     def __len__(self) -> int:
         return len(self.x)
@@ -64,7 +65,9 @@ class SquaredError(Wrapper):
 
     def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
         points = micro_batch["samples"]
-        predicted, true, weights = self.model(points["x"]), points["y"], points["weight"]
+        predicted = self.model(points["x"])
+        true = points["y"]
+        weights = points["weight"]
         error = (predicted - true) * weights
         terms = {"mse": Term(error.square().sum(), weight=not self.loss), "mae": Term(error.abs().sum(), weight=0)}
         if self.loss:
@@ -86,7 +89,8 @@ class SineFit(Recipe[TrainConfig]):
     points = {"train": 96, "val": 37}
 
     def feed(self, split: str) -> Feed:
-        config, points = self.config, self.identity()[split]["samples"]
+        config = self.config
+        points = self.identity()[split]["samples"]
         if split == "train":
             return SineFeed(points, Shuffled(points, config.batch_size, config.seed))
         return SineFeed(points, OnePass(points, config.val_batch_size or config.batch_size))

@@ -25,7 +25,7 @@ class Term(NamedTuple):
 
 # %% ../../nbs/engine/07_wrapper.ipynb #dfa53638
 def reduce_terms(terms: Mapping[str, Term], counts: Mapping[str, float]) -> tuple[Tensor, dict[str, Tensor]]:
-    """A micro-batch's share of the step's loss, and of each term's mean."""
+    """A micro-batch's part of the step's loss, and of each term's mean."""
     # A count is missing when no sample added to it; the total is then 0 too.
     shares = {name: term.total / (counts.get(term.per) or 1) for name, term in terms.items()}
     parts = [shares[name] * term.weight for name, term in terms.items() if term.weight]
@@ -99,7 +99,8 @@ def shaped(what: str, value: Any, shape: Sequence[int]) -> Tensor:
 
 # %% ../../nbs/engine/07_wrapper.ipynb #060b598e
 def _by_row(name: str, metric: Callable[..., Any], arguments: Sequence[Tensor]) -> Tensor:
-    rows, values = len(arguments[0]), torch.as_tensor(metric(*arguments))
+    rows = len(arguments[0])
+    values = torch.as_tensor(metric(*arguments))
     if values.ndim == 0:
         values = torch.stack(
             [torch.as_tensor(metric(*(x[row : row + 1] for x in arguments))) for row in range(rows)]

@@ -79,7 +79,8 @@ class _TransformersEncoder(FeatureEncoder):
         options = {"local_files_only": source.offline, "trust_remote_code": False}
         processor = transformers.AutoImageProcessor.from_pretrained(source.location, **options)
         whole = transformers.AutoConfig.from_pretrained(source.location, **options)
-        vision, projects = getattr(whole, "vision_config", whole), whole.model_type.startswith("clip")
+        vision = getattr(whole, "vision_config", whole)
+        projects = whole.model_type.startswith("clip")
         if projects:
             vision.projection_dim = whole.projection_dim  # the image half's own entry may be a mere default
         model_class = getattr(transformers, _IMAGE_MODELS[config["model_type"]])
@@ -87,7 +88,8 @@ class _TransformersEncoder(FeatureEncoder):
         size = vision.projection_dim if projects else vision.hidden_size
         side = image_size or processor.size.get("shortest_edge") or processor.size["height"]
         super().__init__(name, model, size, side, {"config": config, "preprocessing": stored})
-        self.processor, self.output = processor, "image_embeds" if projects else "pooler_output"
+        self.processor = processor
+        self.output = "image_embeds" if projects else "pooler_output"
         self.resizing = {"size": {"height": side, "width": side}, "do_center_crop": False} if image_size else {}
         # DINOv2 stretches its table of positions unasked.
         self.stretching = (

@@ -44,7 +44,8 @@ class Source:
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be, or None if it cannot be had."""
         if os.path.isdir(self.location):
-            return path if (path := Path(self.location, name)).is_file() else None
+            path = Path(self.location, name)
+            return path if path.is_file() else None
         from huggingface_hub import hf_hub_download
 
         try:

@@ -19,7 +19,8 @@ def cross_matrix(vector: Tensor) -> Tensor:
 
 # %% ../../nbs/layers/01_rotations.ipynb #458dbc12
 def _coefficients(squared_angle: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    small, s = squared_angle < 0.01, squared_angle
+    small = squared_angle < 0.01
+    s = squared_angle
     angle = torch.where(small, 1.0, s).sqrt()
     b = torch.where(small, (1 - s / 12 * (1 - s / 30 * (1 - s / 56))) / 2, 2 * ((angle / 2).sin() / angle) ** 2)
     c = torch.where(small, (1 - s / 20 * (1 - s / 42 * (1 - s / 72))) / 6, (angle - angle.sin()) / angle**3)
@@ -30,7 +31,8 @@ def twist_to_pose(twist: Tensor) -> tuple[Tensor, Tensor]:
     """The rotations [..., 3, 3] and translations [..., 3] of twists [..., 6], with ω first."""
     omega, v = twist.split(3, -1)
     a, b, c = _coefficients(omega.square().sum(-1, keepdim=True))
-    once, eye = cross_matrix(omega), torch.eye(3, dtype=twist.dtype, device=twist.device)
+    once = cross_matrix(omega)
+    eye = torch.eye(3, dtype=twist.dtype, device=twist.device)
     twice = (once[..., None] * once[..., None, :, :]).sum(-2)  # not `@`, which autocast and TF32 would round
     turned = torch.linalg.cross(omega, v)
     return eye + a[..., None] * once + b[..., None] * twice, v + b * turned + c * torch.linalg.cross(omega, turned)

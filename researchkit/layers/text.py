@@ -66,7 +66,8 @@ class FeatureCache:
     """Tensors by text; the least recently used go when `limit` bytes are exceeded."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.size = limit, 0
+        self.limit = limit
+        self.size = 0
         self._held: OrderedDict[str, Tensor] = OrderedDict()
 
     def get(self, text: str) -> Tensor | None:
@@ -100,7 +101,8 @@ class TextEncoder(nn.Module):
         super().__init__()
         network = _load_network(name)
         self.tokenizer = load_tokenizer(name)
-        self.name, self.width = name, int(network.config.hidden_size)
+        self.name = name
+        self.width = int(network.config.hidden_size)
         self.max_tokens = min(max_tokens, self.tokenizer.model_max_length)
         self.network: Any = network.to(dtype).train() if trainable else Frozen(network.to(dtype))
         self.cache = None if trainable else FeatureCache(cache_bytes)

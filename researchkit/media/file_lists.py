@@ -126,7 +126,7 @@ def stamp_of(files: FileList) -> str:
 
 # %% ../../nbs/media/01_file_lists.ipynb #a3f6b468
 def _file_digest(path: Path) -> bytes:
-    """Zeros for what cannot be read, so that mending it is a change too."""
+    """A digest of a file's bytes; zeros if it cannot be read, so that mending it is a change too."""
     try:
         return bytes.fromhex(checksum(path))[:16] if path.is_file() else bytes(16)
     except OSError:

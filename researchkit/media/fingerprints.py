@@ -71,7 +71,8 @@ class Chained:
     """Functions of a number from 0 to each of `counts`, as one function of a number up to their sum."""
 
     def __init__(self, functions: Iterable[Callable[[int], Any]], counts: Iterable[int]) -> None:
-        self.functions, self.starts = list(functions), np.cumsum([0, *counts]).tolist()
+        self.functions = list(functions)
+        self.starts = np.cumsum([0, *counts]).tolist()
 
     def __call__(self, number: int) -> Any:
         place = bisect_right(self.starts, number) - 1
@@ -107,7 +108,7 @@ class Contents:
 
     @classmethod
     def of(cls, items: Sequence[Content], cache_dir: Path | None = None) -> "Contents":
-        """Those items."""
+        """The contents of a list of items."""
         extents = [item for item in items if isinstance(item, Extent)]
         holders = [FileList.of([("", path, 0, 0) for path in dict.fromkeys(item.path for item in extents)])]
         if len(extents) < len(items):
@@ -152,7 +153,8 @@ class Contents:
         if seconds * len(items) < _WORTH_CACHING + _STAMPING * sum(map(len, self.holders)):
             return self._read(items, whole)
         chosen = hashlib.sha256(items.tobytes() + self.sizes.tobytes()).hexdigest()
-        key, fields = {"stamps": self._stamps, "items": chosen, "whole": whole}, {"values": Field((), "int64")}
+        key = {"stamps": self._stamps, "items": chosen, "whole": whole}
+        fields = {"values": Field((), "int64")}
         cache = ArrayCache("fingerprints", key, len(items), fields, _CHUNK, self.cache_dir)
         cache.build(
             lambda rows: Chunk(
@@ -167,7 +169,8 @@ class Contents:
     def fingerprints(self, items: Indices, whole: bool = False) -> Indices:
         """The fingerprint of each of the `items`."""
         taken = self._taken.setdefault(whole, np.zeros(len(self.sizes), np.int64))
-        if len(missing := items[taken[items] == 0]):
+        missing = items[taken[items] == 0]
+        if len(missing):
             taken[missing] = self._read_all(missing, whole)
         return taken[items]
 
@@ -194,7 +197,8 @@ def first_copies(contents: Contents, items: Indices, owners: Indices | None = No
     pairs = np.unique(np.stack([prints, (items if owners is None else owners[items])[suspects]]), axis=1)
     unsure = np.isin(prints, pairs[0, _repeated(pairs[0])])
     prints[unsure] = contents.fingerprints(items[suspects[unsure]], whole=True)
-    firsts, seen = items.copy(), dict[object, int]()
+    firsts = items.copy()
+    seen = dict[object, int]()
     for place, item, value in zip(suspects.tolist(), items[suspects].tolist(), prints.tolist(), strict=True):
         firsts[place] = seen.setdefault(value or ("unreadable", _place_of(contents, item)), item)
     return firsts

@@ -62,7 +62,8 @@ def _trees(patterns: Sequence[str], suffixes: Collection[str], ignored: _Ignored
             len(paths) == 1 or path.name.startswith(".") or not is_junk_file(path.name)
         ):  # a shell's * finds __MACOSX
             folders.setdefault(path.resolve(), path)
-    given, beside = set(folders.values()), {path.parent for path in folders.values()}
+    given = set(folders.values())
+    beside = {path.parent for path in folders.values()}
     trees = [walk(path, suffixes, ignored) for path in folders.values() if given.isdisjoint(path.parents)]
     for parent, members in files.items():
         if given.isdisjoint([parent, *parent.parents]):
@@ -118,7 +119,8 @@ def _tree_groups(tree: Folder, known: Collection[str], ignored: _Ignored) -> lis
     _pass_over_loose(tree, ignored)
     if len(tree.folders) == 1:
         return _tree_groups(tree.folders[0], known, ignored)
-    groups, names = [], {child.name for child in tree.folders}
+    groups = []
+    names = {child.name for child in tree.folders}
     for child in tree.folders:
         split = split_named(child.name)
         if split and any(inner.name in names for inner in child.folders):  # as in {cat, dog, val/cat}
@@ -198,16 +200,19 @@ class ClassFolders:
 
     def index(self, cache_dir: Path | None = None) -> SampleIndex:
         """A sample for each file."""
-        files, contents = self.files, Contents.of_files(self.files, cache_dir)
+        files = self.files
+        contents = Contents.of_files(self.files, cache_dir)
         return SampleIndex.of(files.name, files.paths.__getitem__, self.given, contents, files.labels)
 
     def following(self, splits: Splits) -> "ClassFolders":
         """The same files, in the splits that were made of the index."""
-        given, labels = np.full(len(self.files), UNUSED), self.files.labels
+        given = np.full(len(self.files), UNUSED)
+        labels = self.files.labels
         for place, name in enumerate(SPLITS):
             given[splits.rows[name]] = place
         trained = np.unique(labels[splits.rows["train"]])
-        if len(strays := np.flatnonzero((given != UNUSED) & ~np.isin(labels, trained))):
+        strays = np.flatnonzero((given != UNUSED) & ~np.isin(labels, trained))
+        if len(strays):
             raise UserError(
                 f"{self.files.path(strays[0])}: all training files of the class "
                 f"{self.classes[labels[strays[0]]]!r} are also held out; add others, or remove the class"

@@ -42,14 +42,14 @@ _WITHOUT_HEIF = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix not in _SUFF
 
 # %% ../../nbs/media/04_images.ipynb #455612d8
 def suffixes_for(reader_version: int, suffixes: Iterable[str] = IMAGE_SUFFIXES) -> tuple[str, ...]:
-    """Those of the `suffixes` that a run of that version reads."""
+    """The `suffixes` that a run of that version reads."""
     unread = set(IMAGE_SUFFIXES) - set(_WITHOUT_HEIF) if reader_version == 1 else ()
     return tuple(suffix for suffix in suffixes if suffix not in unread)
 
 # %% ../../nbs/media/04_images.ipynb #5c63304c
 @cache
 def _formats() -> list[str]:
-    """Those of our formats that the installed Pillow has."""
+    """The image formats that we accept and the installed Pillow can read."""
     import pi_heif
 
     pi_heif.register_heif_opener(thumbnails=False)
@@ -81,7 +81,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})  # only TIFF has other depths than 16
     if image.mode == "F":
-        values, white = np.nan_to_num(values, nan=0, posinf=1, neginf=0), 1
+        values = np.nan_to_num(values, nan=0, posinf=1, neginf=0)
+        white = 1
         misread = values.min() < -0.5 or values.max() > 1.5
     else:
         bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
@@ -139,7 +140,8 @@ def _to_plain(image: Image.Image, space: ColourSpace) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     mode = "L" if _is_grey(image) else "RGB"
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
@@ -223,7 +225,8 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = size / min(image.size)
     width, height = round(image.width * scale), round(image.height * scale)
-    left, top = (width - size) // 2, (height - size) // 2
+    left = (width - size) // 2
+    top = (height - size) // 2
     if max(width, height) > 100 * size:  # enlarging all of a thin strip could exhaust memory
         box = (
             left / scale,

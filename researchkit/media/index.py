@@ -91,7 +91,8 @@ class SampleIndex:
 
     def matching(self, rows: Indices, matches: Callable[[Indices], Mask]) -> Mask:
         """Which of the samples have a source of whose items enough `matches`."""
-        items, count = self.items_of(rows), self.sources.max(initial=0) + 1
+        items = self.items_of(rows)
+        count = self.sources.max(initial=0) + 1
         found = items[matches(items)]
         distinct = np.unique(np.stack([self.owners[found], self.contents.fingerprints(found)]), axis=1)
         hits = np.bincount(distinct[0], minlength=count)
@@ -148,7 +149,8 @@ def held_out(index: SampleIndex, rows: Indices, share: float) -> Mask:
     """Which of the `rows` go to validation: about `share` of them, and never a whole class."""
     names = (name_to_hash(index.name(row)).encode(errors="surrogateescape") for row in rows.tolist())
     digests = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-    u, strata = np.frombuffer(digests, dtype="<u8") / 2.0**64, index.strata[rows]
+    u = np.frombuffer(digests, dtype="<u8") / 2.0**64
+    strata = index.strata[rows]
     held: Mask = u < share
     for stratum in np.setdiff1d(strata, strata[~held]):
         held[np.where(strata == stratum, u, -1).argmax()] = False
@@ -201,7 +203,7 @@ def _hashed_groups(index: SampleIndex, groups: Indices, rows: Indices, share: fl
 # %% ../../nbs/media/12_index.ipynb #451b320a
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """An index, divided."""
+    """A sample index, divided into `train`, `val` and `test`."""
 
     index: SampleIndex
     rows: dict[str, Indices]  # train, val and test, ascending; a recipe may add others
@@ -224,7 +226,8 @@ class Splits:
 
     def duplicates(self) -> list[tuple[str, str]]:
         """Each source that repeats another, with that other."""
-        rows, where = self.of("all"), self.index.where
+        rows = self.of("all")
+        where = self.index.where
         pairs = zip(rows.tolist(), originals(self.index, self.groups, rows).tolist(), strict=True)
         named = ((where(row), where(original)) for row, original in pairs if row != original)
         return list(dict.fromkeys(pair for pair in named if pair[0] != pair[1]))

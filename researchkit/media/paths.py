@@ -52,7 +52,8 @@ def _spellings(folder: str, changed: int) -> dict[str, list[str]]:
 # %% ../../nbs/media/00_paths.ipynb #ddae858c
 def as_on_disk(path: Path) -> Path:
     """`path` as the disk spells it, or unchanged if there is no such file."""
-    found, missing = os.fspath(path), list[str]()
+    found = os.fspath(path)
+    missing = list[str]()
     while found and len(missing) <= MAX_NESTING and not os.path.lexists(found):
         found, part = os.path.split(found)
         missing.insert(0, composed(part))
@@ -115,7 +116,8 @@ def matches(pattern: Path) -> list[Path]:
     if os.path.exists(pattern):
         return [pattern]
     base = next((parent for parent in pattern.parents if os.path.exists(parent)), Path(pattern.anchor))
-    found, parts = {base}, pattern.relative_to(base).parts
+    found = {base}
+    parts = pattern.relative_to(base).parts
     for part in (*parts, "*") if parts[-1] == "**" else parts:
         if part == "**":
             found = {folder for path in found for folder in _folders_from(path, _Trail())}
@@ -139,7 +141,7 @@ def expand_paths(
     archives = tuple(suffix for suffix in _ARCHIVES if not (shards and suffix == ".tar"))
     given = [patterns] if isinstance(patterns, str | Path) else patterns
     # A shell's * finds __MACOSX and Thumbs.db, though not the hidden names, which were therefore meant.
-    meant = [one for one in given if (name := Path(one).name).startswith(".") or not is_junk_file(name)]
+    meant = [one for one in given if Path(one).name.startswith(".") or not is_junk_file(Path(one).name)]
     for pattern in meant or given:
         if pattern == "":  # usually an unset shell variable, and `Path` would read it as "."
             raise UserError("a data path is empty; give a folder, a file or a pattern")
@@ -187,7 +189,8 @@ def add_file(
     """Record a file in `folder`, or in `ignored` if it is not wanted."""
     suffix = os.path.splitext(entry.name)[1].lower()
     try:
-        size, special = entry.stat().st_size, not entry.is_file()
+        size = entry.stat().st_size
+        special = not entry.is_file()
     except OSError:
         size, special = 0, False
     if suffix in suffixes and not special:

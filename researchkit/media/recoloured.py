@@ -53,7 +53,8 @@ def recoloured(contents: Contents, rank: int = 0, processes: int = 1) -> np.typi
         found = np.zeros(len(items), np.uint8)
         for place, item in enumerate(items):
             with suppress(Unreadable, OSError):
-                if contents.sizes[item] > 0 and isinstance(content := contents.locate(item), Extent):
+                content = contents.locate(item) if contents.sizes[item] > 0 else None
+                if isinstance(content, Extent):
                     found[place] = _space_of(content).needs_conversion
         return Chunk({"found": found})
 

@@ -26,7 +26,8 @@ _MAGIC = struct.pack("<I", 0xCED7230A)
 
 def _read_part(file: BinaryIO, skip: bool = False) -> tuple[int, bytes]:
     """The flag and payload at the file's position, which moves on to the next part."""
-    start, header = file.tell(), file.read(8)
+    start = file.tell()
+    header = file.read(8)
     if len(header) == 8 and header[:4] != _MAGIC:
         raise ValueError("no record starts here; the .idx file may belong to another .rec file")
     flag, length = divmod(int.from_bytes(header[4:], "little"), 2**29)
@@ -79,7 +80,8 @@ def _found_offsets(path: Path) -> list[int]:
     with path.open("rb") as file:
         while (start := file.tell()) < os.fstat(file.fileno()).st_size:
             try:
-                offsets += [start] * (_read_part(file, skip=True)[0] in (0, 1))
+                if _read_part(file, skip=True)[0] in (0, 1):
+                    offsets.append(start)
             except ValueError:
                 return [*offsets, start]
     return offsets
@@ -97,7 +99,8 @@ class RecordFile:
         index = as_on_disk(path.with_suffix(".idx"))
         try:
             offsets, header = _listed_offsets(index) if index.exists() else (_found_offsets(path), None)
-            self.path, self.offsets = path, np.array(offsets, np.int64)
+            self.path = path
+            self.offsets = np.array(offsets, np.int64)
             ranges = _are_ranges(self.offsets, path.stat().st_size)
         except OSError as error:
             raise Unreadable(path, f"cannot open the file: {error.strerror}") from error

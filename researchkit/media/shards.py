@@ -53,7 +53,9 @@ class ShardWriter:
     """Writes `folder/shard-000000.tar` and its successors. Use it in a `with` block."""
 
     def __init__(self, folder: Path, samples_per_shard: int = 1000) -> None:
-        self.folder, self.samples_per_shard, self.written = Path(folder), samples_per_shard, 0
+        self.folder = Path(folder)
+        self.samples_per_shard = samples_per_shard
+        self.written = 0
         self._whole, self._shard = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
@@ -126,7 +128,8 @@ def _scan(path: Path) -> tuple[list[_Sample], str]:
                 if not parts or "." not in parts[-1] or any(map(is_junk_file, parts)):
                     continue
                 stem, extension = parts[-1].split(".", 1)
-                key, extension = "/".join([*parts[:-1], stem]), extension.lower()
+                key = "/".join([*parts[:-1], stem])
+                extension = extension.lower()
                 if key not in latest or extension in latest[key]:
                     latest[key] = {}
                     samples.append((key, latest[key]))
@@ -189,7 +192,8 @@ def _open_shard(path: Path, cache_dir: Path | None) -> tuple[_Shard | None, str]
 
 # %% ../../nbs/media/08_shards.ipynb #5e62ed69
 def _open_shards(paths: Sequence[Path], cache_dir: Path | None) -> list[tuple[_Shard | None, str]]:
-    found, turn = {}, os.getpid() * 7919
+    found = {}
+    turn = os.getpid() * 7919
     with reporting("indexing shards" if len(paths) > 64 else None, len(paths)) as report:
         for done in range(len(paths)):
             number = (turn + done) % len(paths)

@@ -34,11 +34,13 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 def _rows(text: str, separator: str, path: object, strict: bool = True) -> Iterator[_Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # its default is less than a line
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), 1
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
     try:
         for cells in reader:
             cells = [cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA) else cell for cell in cells]
-            if any(cells := [cell.strip() for cell in cells]):
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -157,7 +159,8 @@ def read_table(path: str | Path, required: Sequence[str], optional: Sequence[str
     if twice := [name for name, column in wanted.items() if header.count(column) > 1]:
         raise UserError(f"{path}, line {start}: the column {twice[0]} is there twice; remove or rename one")
     rows = list(rows_under((start, header), _rows(text, separator, path), path))
-    sign, records = _decimal_sign((cell for _, cells in rows for cell in cells), separator), []
+    sign = _decimal_sign((cell for _, cells in rows for cell in cells), separator)
+    records = []
     for line, cells in rows:
         found = dict(zip(header, cells, strict=True))
         records.append(Record(path, line, {name: found.get(column, "") for name, column in wanted.items()}, sign))
@@ -183,7 +186,8 @@ def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Sequence
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """The number and the content of each line that has any."""
     for number, line in enumerate(text.split("\n"), start=1):
-        if (line := line.strip()).strip(',;" \t') and not SEPARATOR_LINE.fullmatch(line):
+        line = line.strip()
+        if line.strip(',;" \t') and not SEPARATOR_LINE.fullmatch(line):
             yield number, line
 
 # %% ../../nbs/media/02_tables.ipynb #c1e726fe
@@ -199,7 +203,8 @@ def ending_numbers(line: str, count: int) -> tuple[str, list[float]] | None:
     line = line.replace("\N{MINUS SIGN}", "-").rstrip(",; \t")
     line = re.sub(r'"([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", line).replace('"', "")
     for separator in (";", None, ","):
-        if len(cells := line.rsplit(separator, count)) >= count:
+        cells = line.rsplit(separator, count)
+        if len(cells) >= count:
             with suppress(ValueError):
                 numbers = [float(cell.rstrip(",").replace(",", ".")) for cell in cells[-count:]]
                 return "".join(cells[:-count]).strip(", \t"), numbers

@@ -50,7 +50,8 @@ def open_stream(source: Path | bytes, name: str) -> Iterator[tuple[InputContaine
         cover = av.stream.Disposition.attached_pic
         stream = next((stream for stream in container.streams.video if not stream.disposition & cover), None)
         if stream is None:
-            raise Unreadable(name, "the file has no video stream" + ", only sound" * bool(container.streams.audio))
+            sound = ", only sound" if container.streams.audio else ""
+            raise Unreadable(name, f"the file has no video stream{sound}")
         if stream.codec_context is None:
             raise Unreadable(name, "the video's codec is not one that FFmpeg decodes; convert it to H.264")
         if stream.codec_context.width * stream.codec_context.height > MAX_FRAME_PIXELS:
@@ -97,7 +98,7 @@ class Packets(Sequence[PacketEntry]):
 
     @classmethod
     def of(cls, entries: Sequence[PacketEntry]) -> Self:
-        """The same entries."""
+        """Pack a list of entries into arrays."""
         values = (_ABSENT if value is None else value for entry in entries for value in entry)
         return cls(np.fromiter(values, np.int64).reshape(-1, 6).T)
 
@@ -126,7 +127,8 @@ def _boxes(file: BinaryIO, start: int, end: int, path: str) -> Iterator[tuple[in
         file.seek(start)
         size, name = struct.unpack(">I4s", file.read(8))
         size = struct.unpack(">Q", file.read(8))[0] if size == 1 else size or end - start
-        content, start = file.tell(), min(start + max(size, 8), end)
+        content = file.tell()
+        start = min(start + max(size, 8), end)
         if name == wanted.encode():
             yield from _boxes(file, content, start, rest) if rest else [(content, start)]
 
@@ -159,7 +161,8 @@ def _listed(source: Path | bytes, stream: VideoStream, first_few: list[PacketEnt
         suppress(OSError, ValueError, IndexError, struct.error),
         io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
     ):
-        length, shown_at = file.seek(0, os.SEEK_END), first_few[0].pts
+        length = file.seek(0, os.SEEK_END)
+        shown_at = first_few[0].pts
         shown = not (flags & ~1).any()  # 1 marks a key frame; the other flag, one that is cut away
         plain = shown and sizes.min() > 0 and np.diff(positions).min() > 0
         delays = _delays(file, length, stream.id, len(dts)) if plain else None
@@ -174,7 +177,9 @@ def _scan(
     source: Path | bytes, container: InputContainer, stream: VideoStream, name: str, decode_all: bool
 ) -> tuple[Packets, av.VideoFrame, list[int]]:
     """All packets, the first frame, and the packet number of each frame that was decoded."""
-    codec, first, cut_short = stream.codec_context.codec.canonical_name, None, False
+    codec = stream.codec_context.codec.canonical_name
+    first = None
+    cut_short = False
     entries: list[PacketEntry] = []
     numbers: list[int] = []
     has_list = not decode_all and container.format.name.startswith("mov") and codec in ("h264", "hevc")
@@ -184,7 +189,8 @@ def _scan(
         if max(in_header, len(entries)) > MAX_VIDEO_FRAMES:
             raise Unreadable(name, over_limit("frames", MAX_VIDEO_FRAMES, "cut it into shorter videos"))
         if packet.size:
-            shown, cut_short = not (packet.is_discard or _is_hidden(codec, memoryview(packet))), packet.is_corrupt
+            shown = not (packet.is_discard or _is_hidden(codec, memoryview(packet)))
+            cut_short = packet.is_corrupt
             entries.append(PacketEntry(packet.pts, packet.dts, packet.pos, packet.size, packet.is_keyframe, shown))
             try:
                 frames = decode_numbered(stream, packet, len(entries) - 1) if decode_all or not first else []

@@ -129,7 +129,7 @@ class Controls:
         return str(self._answer(name, Control("text", (default,)), self.state.get(name, ""))) or default
 
     def switch(self, name: str, default: bool = False) -> bool:
-        """Yes or no."""
+        """Ask for a checkbox, and return its value."""
         return bool(self._answer(name, Control("switch"), self.state.get(name, default)))
 
     def file(self, name: str) -> Path | None:
@@ -174,7 +174,8 @@ _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's $ is
 
 def projected(points: NDArray[Any], angles: Sequence[float]) -> NDArray[Any]:
     """Points [..., 3] as right and up, [..., 2]."""
-    (cos, level), (sin, slope) = np.cos(angles), np.sin(angles)
+    (cos, level) = np.cos(angles)
+    (sin, slope) = np.sin(angles)
     return np.asarray(points @ np.array([[cos, sin * slope], [0, level], [sin, -cos * slope]]))
 
 
@@ -197,7 +198,8 @@ def _floor(ax: Any, space: Space, frame: int, middle: NDArray[Any], angles: Sequ
 
 
 def _draw_space(ax: Any, space: Space, angles: Sequence[float], moment: int | None, height: float) -> None:
-    (middles, span), last = framing(space), len(space.points) - 1
+    (middles, span) = framing(space)
+    last = len(space.points) - 1
     strobe = moment is None and last > 0
     frames = np.linspace(0, last, 8).round().astype(int) if strobe else [min(moment or 0, last)]
     for place, frame in enumerate(frames):
@@ -205,7 +207,8 @@ def _draw_space(ax: Any, space: Space, angles: Sequence[float], moment: int | No
         if space.span and not strobe:
             _floor(ax, space, frame, middles[frame], angles)
         for line in space.lines:
-            width, dot = 0.72 * height * line.width, len(line.points) == 1
+            width = 0.72 * height * line.width
+            dot = len(line.points) == 1
             style = {"marker": "o", "markersize": width} if dot else {"linewidth": width, "solid_capstyle": "round"}
             ax.plot(*flat[list(line.points)].T, color=line.colour, **style)
         if space.lit is not None:
@@ -272,7 +275,8 @@ def _draw(ax: Any, panel: Panel, height: float, how: dict[str, Any]) -> None:
     elif isinstance(panel, Space):
         _draw_space(ax, panel, how["angles"], how["moment"], height)
     else:
-        for row, cells in enumerate(lines := _table_lines(panel)):
+        lines = _table_lines(panel)
+        for row, cells in enumerate(lines):
             weight = "bold" if not row and len(panel.rows) > 1 else "normal"
             for column, cell in enumerate(cells):
                 ax.text(
@@ -288,7 +292,9 @@ def draw_rows(
     moment: int | None = None,  # the frame of moving spaces; by default a strobe of them
 ) -> Figure:
     """Size an empty figure, and draw the panels on it."""
-    placed, top, gap = list[Any](), 4.0, 8
+    placed = list[Any]()
+    top = 4.0
+    gap = 8
     for row in filter(None, rows):
         sizes = np.array([_size_of(panel, moment) for panel in row], float)
         sizes *= min(1, (1000 - gap * len(row)) / sizes[:, 0].sum())

@@ -36,7 +36,8 @@ class Section:
 def _figure(caption: str, pixels: NDArray[np.uint8]) -> str:
     frames = pixels if pixels.ndim == 4 else pixels[None]
     image, *rest = (Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame) for frame in frames)
-    image.save(png := io.BytesIO(), "PNG", save_all=bool(rest), append_images=rest, duration=1000 / CLIP_FPS)
+    png = io.BytesIO()
+    image.save(png, "PNG", save_all=bool(rest), append_images=rest, duration=1000 / CLIP_FPS)
     factor = max(320 // max(image.size), 1)
     style = ' class="enlarged"' if factor > 1 else ""
     return (

@@ -24,14 +24,16 @@ from .panels import ANGLES, Chart, Panel, Pixels, Space, Still, draw_rows, frami
 
 # %% ../../nbs/show/03_stage.ipynb #4e70aaaa
 def _data_url(pixels: Pixels, exact: bool) -> str:
-    image, data = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    data = io.BytesIO()
     kind = "png" if exact or max(image.size) <= 200 else "jpeg"
     image.save(data, kind, quality=92, subsampling=0, compress_level=1)
     return f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
 def _space(space: Space) -> dict[str, Any]:
-    (middles, span), lit = framing(space), np.zeros(space.points.shape[:2]) if space.lit is None else space.lit
+    (middles, span) = framing(space)
+    lit = np.zeros(space.points.shape[:2]) if space.lit is None else space.lit
     points = np.concatenate([space.points, lit[..., None]], axis=-1)
     return {
         "points": points.astype("<f4").tobytes(),

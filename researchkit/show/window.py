@@ -24,19 +24,17 @@ from .stage import Stage, sent
 
 # %% ../../nbs/show/04_window.ipynb #c56fa52c
 def _stored(upload: Any) -> str:
-    data, suffix = bytes(upload["content"]), "".join(filter(str.isalnum, Path(upload["name"]).suffix))[:8]
-    with atomic_file(
-        path := cache_root() / "uploads" / f"{hashlib.sha256(data).hexdigest()[:16]}.{suffix}"
-    ) as file:
+    data = bytes(upload["content"])
+    suffix = "".join(filter(str.isalnum, Path(upload["name"]).suffix))[:8]
+    path = cache_root() / "uploads" / f"{hashlib.sha256(data).hexdigest()[:16]}.{suffix}"
+    with atomic_file(path) as file:
         file.write_bytes(data)
     return str(path)
 
 
 def _file_box(label: str, changed: Callable[[Any], None]) -> Any:
-    upload, clear = (
-        ui.FileUpload(description=f"Upload a {label}", layout={"width": "auto"}),
-        ui.Button(description="Clear", layout={"width": "auto"}),
-    )
+    upload = ui.FileUpload(description=f"Upload a {label}", layout={"width": "auto"})
+    clear = ui.Button(description="Clear", layout={"width": "auto"})
     upload.observe(lambda change: changed(_stored(change.new[0]) if change.new else None), "value")
     clear.on_click(lambda _: upload.set_trait("value", ()) if upload.value else changed(None))
     return ui.HBox([upload, clear])
@@ -44,7 +42,8 @@ def _file_box(label: str, changed: Callable[[Any], None]) -> Any:
 
 def build_control(name: str, control: Control, value: Any, changed: Callable[[Any], None]) -> tuple[Any, Any]:
     """What to show, and the widget in it that holds the value."""
-    label, (kind, options) = name.replace("_", " "), control
+    label = name.replace("_", " ")
+    (kind, options) = control
     common = {"value": value, "description": label, "style": {"description_width": "initial"}}
     bounds = dict(zip(("min", "max", "step"), options, strict=False))
     if kind == "file":
@@ -114,7 +113,8 @@ class Window:
     def change(self, name: str, value: Any) -> None:
         """Give a control a new value."""
         if name not in self.explorer.state or self.explorer.state[name] != value:
-            self.explorer.state, self.explorer.unchecked = self.explorer.state | {name: value}, {}
+            self.explorer.state = self.explorer.state | {name: value}
+            self.explorer.unchecked = {}
             self.ask("draw", self._draw)
 
     def _work(self) -> None:
@@ -132,11 +132,9 @@ class Window:
 
     def _say(self, message: str, failed: bool = False) -> None:
         with self.stage.hold_sync():
-            self.stage.message, self.stage.failed, self.stage.busy = (
-                message.encode(errors="replace").decode(),
-                failed,
-                False,
-            )
+            self.stage.message = message.encode(errors="replace").decode()
+            self.stage.failed = failed
+            self.stage.busy = False
 
     def _look(self) -> None:
         if self.last.watched and (now := self.last.watched()) != self.seen:
@@ -144,7 +142,8 @@ class Window:
             self._draw(quietly=True)
 
     def _draw(self, quietly: bool = False) -> None:
-        asked, self.stage.busy = Controls(self.explorer.state, live=True), not quietly
+        asked = Controls(self.explorer.state, live=True)
+        self.stage.busy = not quietly
         try:
             self.rows = []
             self.rows = self.explorer.run(asked)
@@ -159,7 +158,8 @@ class Window:
             self._say("")
 
     def _lay_out(self, asked: Controls, keep: bool) -> None:
-        old, self.built = self.built, {}
+        old = self.built
+        self.built = {}
         for name, control in asked.asked.items():
             if name in old and old[name][0] == control:
                 self.built[name] = old.pop(name)

@@ -175,7 +175,10 @@ def test_shards_do_not_outlive_an_edited_photo(tmp_path):
 @pytest.mark.parametrize("reference", [False, True])
 def test_the_guide_is_the_predicted_mask(reference):
     settings = GraspConfig(outputs="both", mask_guided=True, reference=reference, **GraspConfig.small_network)
-    network, coding = GraspNetwork(settings.to_dict()).eval().requires_grad_(False), TargetCoder(64, reference=reference)
+    network, coding = (
+        GraspNetwork(settings.to_dict()).eval().requires_grad_(False),
+        TargetCoder(64, reference=reference),
+    )
     network.proj.txt.weight[-1] = 0
     for bias in range(-6, 7):
         network.proj.txt.bias[-1] = bias

@@ -82,7 +82,9 @@ def test_latents_are_the_posteriors_of_both_flips(photos, tmp_path):
 def test_threads_ranks_and_autocast_change_no_byte(photos, tmp_path):
     plain, filters = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "a")), list(warnings.filters)
     with torch.autocast("cpu"):
-        other = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "b", World(rank=1, size=2)), workers=3)
+        other = latent_cache(
+            listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "b", World(rank=1, size=2)), workers=3
+        )
     assert (other.path / "mirrored.npy").read_bytes() == (plain.path / "mirrored.npy").read_bytes()
     assert other.unreadable == plain.unreadable and warnings.filters == filters
 

@@ -29,7 +29,8 @@ class EMA(EngineCallback):
     order = -50  # first after a step, so that no callback can stop a run between an update and its average
 
     def after_create(self) -> None:
-        self.average, self.swapped = copy.deepcopy(self.learn.model).requires_grad_(False), False
+        self.average = copy.deepcopy(self.learn.model).requires_grad_(False)
+        self.swapped = False
 
     def before_fit(self) -> None:
         if self.learn.step == 0:

@@ -37,7 +37,8 @@ def start_from(
 ) -> list[str]:
     """Have the recipe load a stored model, and return a report in lines."""
     initial = {name: _mark(tensor) for name, tensor in wrapper.model.state_dict().items()}
-    notes, own = recipe.start_from(wrapper.model, description, tensors), wrapper.model.state_dict()
+    notes = recipe.start_from(wrapper.model, description, tensors)
+    own = wrapper.model.state_dict()
     loaded = {
         name for name in own if name in tensors and torch.equal(own[name].cpu(), tensors[name].to(own[name].dtype))
     }
@@ -67,7 +68,8 @@ def _keep_statistics(layer: nn.Module, _: Any) -> None:
 
 def freeze(wrapper: nn.Module, patterns: Sequence[str]) -> list[str]:
     """Freeze the parameters that match any of `patterns`, and return a report in lines."""
-    parameters, report = dict(wrapper.named_parameters(remove_duplicate=False)), []
+    parameters = dict(wrapper.named_parameters(remove_duplicate=False))
+    report = []
     for pattern in patterns:
         if not (chosen := [name for name in parameters if matches(pattern, name)]):
             paths = [name.removeprefix("model.").split(".") for name in parameters]
@@ -92,7 +94,8 @@ class Beginning(NamedTuple):
 
 def assemble(recipe: Recipe[Any], restored: bool = False) -> Beginning:
     """Build the wrapper from the run's seed. If its weights are to be `restored`, `init_from` is not read."""
-    config, description = recipe.config, recipe.describe_model()
+    config = recipe.config
+    description = recipe.describe_model()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(keyed_seed(config.seed, "weights"))
         with blaming(type(recipe), recipe.parts, "model"):
@@ -100,7 +103,8 @@ def assemble(recipe: Recipe[Any], restored: bool = False) -> Beginning:
         wrapper = recipe.build_wrapper(model)
     for name, metric in metrics_of(recipe.parts).items():
         wrapper.metrics[name] = metric.to(recipe.world.device) if isinstance(metric, nn.Module) else metric
-    notes, lineage = list[str](), list[dict[str, Any]]()
+    notes = list[str]()
+    lineage = list[dict[str, Any]]()
     if config.init_from and not restored:
         start = open_model(config.init_from)
         notes = [f"starting from the {start.weights} weights of {config.init_from}"]

@@ -39,7 +39,8 @@ _CONTRACTS = {
 @contextmanager
 def blaming(recipe: RecipeClass, parts: Parts, *kinds: str) -> Iterator[None]:
     """If parts of those `kinds` were swapped, report any failure in the block with what they should be."""
-    swapped, contracts = [kind for kind in kinds if kind in parts.given()], _CONTRACTS | dict(recipe.contracts)
+    swapped = [kind for kind in kinds if kind in parts.given()]
+    contracts = _CONTRACTS | dict(recipe.contracts)
     try:
         yield
     except Exception as error:
@@ -67,7 +68,8 @@ def _made(kind: str, text: str) -> tuple[Any, Any]:
 # %% ../../../nbs/engine/runs/17_parts.ipynb #b7f01d33
 def nameable(config_class: type[TrainConfig]) -> list[str]:
     """The settings that name parts; a recipe may have taken one of these words for a setting of its own."""
-    own, common = config_class.hints(), TrainConfig.hints()
+    own = config_class.hints()
+    common = TrainConfig.hints()
     return [
         kind
         for kind in ("model", "loss", "dataset", "sampler", "opt", "metrics", "cbs")
@@ -80,7 +82,8 @@ def with_named(parts: Parts, config: TrainConfig) -> Parts:
     changes: dict[str, Any] = {"named": {}, "origins": ()}
     with seeded_globals(keyed_seed(config.seed, "parts")):
         for kind in nameable(type(config)):
-            if isinstance(text := getattr(config, kind), tuple):
+            text = getattr(config, kind)
+            if isinstance(text, tuple):
                 made = [_made(kind, one) for one in text]
                 changes[kind] = (*(part for part, _ in made), *getattr(parts, kind))
                 changes["origins"] += tuple(origin for _, origin in made)
@@ -91,7 +94,8 @@ def with_named(parts: Parts, config: TrainConfig) -> Parts:
                         f"name it with --{kind} module:Name, or give --{kind} '' for the recipe's own"
                     )
                 changes[kind], origin = _made(kind, text)
-                changes["named"][kind], changes["origins"] = text, (*changes["origins"], origin)
+                changes["named"][kind] = text
+                changes["origins"] += (origin,)
     return replace(parts, **changes)
 
 # %% ../../../nbs/engine/runs/17_parts.ipynb #4f799a8c
@@ -114,7 +118,8 @@ def sort_parts(given: Mapping[str, Any]) -> tuple[dict[str, Any], Parts]:
 
 # %% ../../../nbs/engine/runs/17_parts.ipynb #2ba50f69
 def _called(maker: Callable[..., Any], **offered: Any) -> Any:
-    wanted, fixed = inspect.signature(maker).parameters, getattr(maker, "keywords", {})
+    wanted = inspect.signature(maker).parameters
+    fixed = getattr(maker, "keywords", {})
     return maker(**{name: value for name, value in offered.items() if name in wanted and name not in fixed})
 
 
@@ -128,7 +133,9 @@ def network_of(part: Any, description: Mapping[str, Any]) -> nn.Module | None:
 # %% ../../../nbs/engine/runs/17_parts.ipynb #daee0902
 class _Indices:
     def __init__(self, sampler: Any, part: str) -> None:
-        self.sampler, self.part, self.steps_per_epoch = sampler, part, sampler.steps_per_epoch
+        self.sampler = sampler
+        self.part = part
+        self.steps_per_epoch = sampler.steps_per_epoch
 
     def __call__(self, step: int) -> Plan:
         return {self.part: Rows(np.asarray(self.sampler(step)))}
@@ -143,7 +150,8 @@ def sampler_of(part: Any, feed: Feed, config: TrainConfig) -> BatchSampler:
         raise UserError(f"a {type(sampler).__name__} cannot be called with a step, or lacks steps_per_epoch")
     if not isinstance(sampler(0), Mapping):
         own = feed.sampler(0)
-        if len(singles := [name for name, rows in own.items() if rows.unit == 1]) != 1:
+        singles = [name for name, rows in own.items() if rows.unit == 1]
+        if len(singles) != 1:
             raise UserError(f"this batch has the parts {', '.join(own)}, so plain indices are not enough")
         sampler = _Indices(sampler, singles[0])
     first, again = (np.concatenate([rows.indices for rows in sampler(0).values()]) for _ in range(2))
@@ -167,7 +175,9 @@ def metrics_of(parts: Parts) -> dict[str, Callable[..., Any]]:
 # %% ../../../nbs/engine/runs/17_parts.ipynb #9407356a
 def try_parts(recipe: Recipe[Any], wrapper: Wrapper, feed: Feed) -> None:
     """Refuse swapped parts that cannot compute a loss. All processes call this together."""
-    config, world, kinds = recipe.config, recipe.world, ("model", "loss", "metrics", "sampler", "dataset")
+    config = recipe.config
+    world = recipe.world
+    kinds = ("model", "loss", "metrics", "sampler", "dataset")
     if not recipe.parts.given().keys() & set(kinds):
         return
     modes = {module: module.training for module in wrapper.modules()}

@@ -45,7 +45,7 @@ class TrainingRecord:
 
     @property
     def fingerprints(self) -> Indices:
-        """Of all that is known to have been trained on."""
+        """The fingerprints of everything that is known to have been trained on."""
         return np.union1d(self.own, self.inherited)
 
     def _among(self, known: Indices, contents: Contents, items: Indices) -> Mask:
@@ -137,7 +137,8 @@ def starting_record(config: TrainConfig) -> TrainingRecord:
 # %% ../../../nbs/engine/runs/16_trained.ipynb #e17806ad
 def presumably_trained(index: SampleIndex, val_share: float, rule: HoldOut, rows: Indices) -> Mask:
     """Which of the hashed `rows` a run of version 1 would have trained on, or on a copy of them."""
-    groups, trained = group_copies(index), split(index, val_share, rule, reader_version=1).rows["train"]
+    groups = group_copies(index)
+    trained = split(index, val_share, rule, reader_version=1).rows["train"]
     return np.isin(groups[rows], groups[trained]) & (index.sets[rows] >= 0)
 
 # %% ../../../nbs/engine/runs/16_trained.ipynb #3d9b09ef

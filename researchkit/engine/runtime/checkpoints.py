@@ -62,7 +62,8 @@ class StoredPieces:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """Rows `start` to `stop - 1` of the whole tensor."""
-        pieces, nearest = [], max(offset for _, offset in self.places if offset <= start)
+        pieces = []
+        nearest = max(offset for _, offset in self.places if offset <= start)
         for path, offset in self.places:
             if not nearest <= offset <= stop:
                 continue  # with hundreds of processes, opening every file would take minutes
@@ -78,7 +79,8 @@ class StoredPieces:
 # %% ../../../nbs/engine/runtime/02_checkpoints.ipynb #b172c5db
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Save tensors from any device; tied ones are stored twice."""
-    separate, storages = {}, set()
+    separate = {}
+    storages = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()

@@ -44,7 +44,8 @@ def pick_device(setting: str = "auto") -> torch.device:
         raise UserError(
             f"all processes would share {setting}; use --device cuda, and CUDA_VISIBLE_DEVICES to choose"
         )
-    index, found = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    found = torch.cuda.device_count()
     if index >= found:
         raise UserError(f"there is no cuda:{index} ({found} CUDA devices); use --device cpu, or fewer processes")
     return torch.device("cuda", index)
@@ -70,7 +71,8 @@ _SLOT = 512
 
 
 def _gather(value: Any, size: int, group: Any) -> list[Any]:
-    packed, slots = pickle.dumps(value), torch.empty(size, _SLOT, dtype=torch.uint8)
+    packed = pickle.dumps(value)
+    slots = torch.empty(size, _SLOT, dtype=torch.uint8)
     own = bytearray(b"\1" + packed if len(packed) < _SLOT else b"").ljust(_SLOT, b"\0")
     dist.all_gather(list(slots), torch.frombuffer(own, dtype=torch.uint8), group=group)
     if slots[:, 0].all():
@@ -174,7 +176,8 @@ def _die_with_launcher() -> None:
 # %% ../../../nbs/engine/runtime/00_distributed.ipynb #637e0361
 def fresh_prefix(store: Any, rank: int, size: int) -> str:
     """A new name, the same on all processes, whatever earlier ones left in `store`."""
-    own, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+    own = uuid.uuid4().hex
+    deadline = time.monotonic() + store.timeout.total_seconds()
     if rank:
         store.set(f"asks/{rank}", own)
         prefix: str = store.get(f"answers/{own}").decode()
@@ -235,7 +238,7 @@ class CacheBuilder:
         chunk_rows: int,
         label: str | None = None,
     ) -> ArrayCache:
-        """The cache, finished."""
+        """Build a cache unless it exists, and return it."""
         named = {kind: fields} if isinstance(fields, Field) else fields
         cache = ArrayCache(kind, key, rows, named, chunk_rows, self.cache_dir)
         cache.build(compute, self.world.rank, self.world.size, label)

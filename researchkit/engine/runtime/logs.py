@@ -54,7 +54,8 @@ def logging_to(path: Path | None, screen: bool) -> Iterator[None]:
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     handlers = [file, _Screen(logging.INFO)] if screen else [file]
     before = log.handlers, log.level, log.propagate
-    log.handlers, log.propagate = [*log.handlers, *handlers], False
+    log.handlers = [*log.handlers, *handlers]
+    log.propagate = False
     log.setLevel(logging.DEBUG)
     try:
         yield

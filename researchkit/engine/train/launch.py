@@ -47,7 +47,8 @@ class _Pickler(cloudpickle.Pickler):
 def pickled(value: Any) -> bytes:
     """`value`, with any classes and functions of a notebook or a script, for `pickle.loads` in another process."""
     try:
-        _Pickler(file := io.BytesIO()).dump(value)
+        file = io.BytesIO()
+        _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"your parts cannot be sent to other processes: {error}. "
@@ -95,7 +96,7 @@ def _result(folder: Path, status: int) -> dict[str, Any]:
     report = (folder / "report").read_text(errors="replace")
     for rank, number in re.findall(r"rank +: (\d+) .*\n +exitcode +: -(\d+)", report):
         if rank not in outcomes and int(number) != signal.SIGTERM:  # which is how torchrun ends the others
-            hint = ", as happens when memory runs out" * (int(number) == signal.SIGKILL)
+            hint = ", as happens when memory runs out" if int(number) == signal.SIGKILL else ""
             raise RuntimeError(f"rank {rank} was ended by {signal.Signals(int(number)).name}{hint}")
     errors.sort(key=lambda error: "\nRuntimeError: rank " in str(error))  # last, those that only pass on another's
     raise errors[0] if errors else RuntimeError(f"the processes ended with status {status}:\n{report[-3000:]}")
@@ -142,7 +143,8 @@ def launch(
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("this process was started by torchrun already; use rk.learner(...).run()")
     with tempfile.TemporaryDirectory(prefix="researchkit-") as name:
-        folder, decoder = Path(name), codecs.getincrementaldecoder("utf-8")("replace")
+        folder = Path(name)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         (folder / "arguments").write_bytes(pickled({"recipe": recipe, **arguments}))
         with (folder / "output").open("w+b", buffering=0) as output:
 
@@ -151,5 +153,6 @@ def launch(
                     with suppress(OSError):
                         print(text, end="", flush=True, file=sys.stdout if in_notebook() else sys.stderr)
 
-            _follow(job := _torchrun(folder, processes), show)
+            job = _torchrun(folder, processes)
+            _follow(job, show)
         return _result(folder, job.returncode)

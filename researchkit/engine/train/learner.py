@@ -110,7 +110,9 @@ class RunLearner(StepLoop):
     freeze_to = _instead("freeze", "its parameter groups are not layers; pass freeze=PATTERN to rk.learner")
 
     def __init__(self, recipe: Recipe[Any], cbs: Iterable[Callback] = ()) -> None:
-        self.recipe, self.config, self.world = recipe, recipe.config, recipe.world
+        self.recipe = recipe
+        self.config = recipe.config
+        self.world = recipe.world
         with blaming(type(recipe), recipe.parts, "dataset"):
             recipe.prepare()
             self.identity = recipe.identity()
@@ -354,7 +356,8 @@ class RunLearner(StepLoop):
         for epoch in itertools.count():  # callbacks may cut epochs short, and more are then needed
             if (before := self.step) >= self.end:
                 return
-            self.epoch, self.n_epoch = epoch, max(self.n_epoch, epoch + 1)
+            self.epoch = epoch
+            self.n_epoch = max(self.n_epoch, epoch + 1)
             self._with_events(self._do_epoch, "epoch", CancelEpochException)
             if self.step == before:
                 return

@@ -181,7 +181,8 @@ class StepLoop(Learner):
 
     def one_batch(self, i: int, b: Batch) -> None:
         self.iter, self.batch = i, b
-        self.xb, self.yb = tuple(b.micro_batches), ()
+        self.xb = tuple(b.micro_batches)
+        self.yb = ()
         self.loss = torch.zeros((), device=self.world.device)
         self.grad_norm = None
         self.skip: Tensor | None = None  # the guard's verdict on this step
@@ -350,7 +351,8 @@ def faults_of(learn: StepLoop, step: int) -> list[dict[str, str]]:
     """The samples of `step`, counted from 1, that are not finite under the present weights, and where."""
     if step < 1 or learn.world.size > 1:
         raise UserError("a replay takes one process, and a step counted from 1 as in metrics.jsonl")
-    steps, faults = learn.dls.train.steps, []
+    steps = learn.dls.train.steps
+    faults = []
     learn.wrapper.train()
     for size in (1, steps.micro_batch_size):
         batch = replace(steps, micro_batch_size=size)[step - 1].mapped(Tensor, lambda t: t.to(learn.world.device))

@@ -70,14 +70,14 @@ class Selection:
 
     @property
     def digest(self) -> str:
-        """Of the bytes of the rows, whatever their names and order."""
+        """A digest of the rows' bytes, whatever their names and order."""
         index = self.splits.index
         prints = index.contents.fingerprints(index.items_of(self.rows))
         return hashlib.sha256(np.sort(prints).tobytes()).hexdigest()[:12]
 
     @property
     def notes(self) -> list[str]:
-        """In words, with any training data first."""
+        """The notes that go with the score; any about training data comes first."""
         notes = [training_note(self.trained_on, len(self.rows))] if self.trained_on else []
         if self.left_out:
             notes.append(f"{self.left_out:,} samples are left out, as the model was trained on them")
@@ -101,7 +101,9 @@ def eval_rows(
     most: float = 1.0,  # the fraction of unsplit data that may be scored, if a judge must learn from the rest
 ) -> Selection:
     """The samples of a split, without those that were trained on."""
-    index, record, rows = splits.index, record_of(model), splits.of(name)
+    index = splits.index
+    record = record_of(model)
+    rows = splits.of(name)
     unsplit = np.intersect1d(splits.pool(), np.flatnonzero(index.sets >= 0))
     if name != "val" or getattr(options, "val_share", None) is not None:
         unsplit = unsplit[:0]
@@ -119,7 +121,8 @@ def eval_rows(
         if not len(fresh) and (known := record.trained(index, unsplit)).any():
             fresh, rows = widened(fresh, unsplit[~known]), widened(rows, unsplit[known])
         if len(fresh):
-            rows, left_out = fresh, int(trained.sum())
+            rows = fresh
+            left_out = int(trained.sum())
         elif len(rows):
             name = "train"
     if not len(rows):
@@ -224,7 +227,8 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """The recipe's scores of a stored model. All processes call this together."""
     _check_outputs(options, path)
-    world, stored = join_world(device), open_model(path, checkpoint, weights)
+    world = join_world(device)
+    stored = open_model(path, checkpoint, weights)
     model: Any = stored.build(path, recipe, trust_code=trust_code).to(world.device)
     version = stored.report.get("settings", {}).get("reader_version", 1)
     model.training_record = record_at(path) or TrainingRecord(reader_version=version)
