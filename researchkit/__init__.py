@@ -11,15 +11,15 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-# %% ../nbs/00_init.ipynb #42b60778
+# %% ../nbs/00_init.ipynb #7d5dff99
 _all_ = ["UserError", "compare", "explore", "launch", "learner", "load"]
 _HOMES = {
     "UserError": "core.errors",
-    "compare": "engine.tables",
-    "explore": "engine.exploring",
-    "launch": "engine.launch",
-    "learner": "engine.learner",
-    "load": "engine.models",
+    "compare": "engine.verbs.compare",
+    "explore": "engine.verbs.explore",
+    "launch": "engine.train.launch",
+    "learner": "engine.train.learner",
+    "load": "engine.runs.models",
 }
 
 
