@@ -11,10 +11,8 @@ import time
 import numpy as np
 import torch
 
-from researchkit.encoder.model.heads import PartialFC, PerSlotPartialFC, initial_centres
-from researchkit.encoder.model.heads import Margin
-from researchkit.encoder.model.heads import RowAdamW
-from researchkit.encoder.objective import Task, active_classes
+from researchkit.encoder.model.heads import Margin, PartialFC, PerSlotPartialFC, RowAdamW, initial_centres
+from researchkit.encoder.objective import Task, active_classes, sample_loss
 from researchkit.engine.optim import gradient_values
 from researchkit.engine.runtime.distributed import pick_device
 
@@ -27,7 +25,7 @@ def timed_step(task, optimizer, step, device):
     labels, started = torch.tensor(task.labels[rows], device=device), time.perf_counter()
     if not isinstance(task.head, PerSlotPartialFC):
         task.head.activate(active_classes(task, rows, 0, step, "head"))
-    loss = task.head(embeddings.requires_grad_(), labels, LABELS).loss.mean()
+    loss = sample_loss(task.head(embeddings.requires_grad_(), labels, LABELS)).mean()
     loss.backward()
     (gradient,) = gradient_values(task.head.parameters())
     gradient.mul_((5 / (gradient.norm() + 1e-6)).clamp(max=1))

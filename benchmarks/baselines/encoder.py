@@ -27,6 +27,7 @@ from researchkit.encoder.model.heads import PerSlotPartialFC
 from researchkit.encoder.model.network import MEAN, STD
 from researchkit.encoder.model.patches import binned_frames, clip_frames
 from researchkit.encoder.model.rope import positions_of, rope_angles
+from researchkit.encoder.objective import sample_loss
 from researchkit.media.video import Video
 
 ROWS = {"published": {"photos": 2}, "small": {"photos": 5, "clips": 5}}
@@ -138,7 +139,7 @@ class OneVision(Baseline):
         total = 0
         for name, head in self.heads.items():
             own = [(self.embed(pixels, places), labels) for of, pixels, places, labels in parts if of == name]
-            total = total + head(*map(torch.cat, zip(*own, strict=True)), 8).loss.mean()
+            total = total + sample_loss(head(*map(torch.cat, zip(*own, strict=True)), 8)).mean()
         return total
 
     def check(self, micro_batch, ours) -> None:

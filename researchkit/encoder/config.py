@@ -31,7 +31,7 @@ from .model.codec import Inputs
 from .model.network import SIZES
 from ..engine.config import TrainConfig
 
-# %% ../../nbs/encoder/07_config.ipynb #7b923b7e
+# %% ../../nbs/encoder/07_config.ipynb #4a32ccad
 Kind = Literal["image", "ocr", "video"]
 Labels = Literal["auto", "given", "clusters"]
 
@@ -43,7 +43,7 @@ class DataSet:
     name: str
     data: tuple[Path, ...] | Path = ()
     val_data: tuple[Path, ...] | Path = ()
-    batch_size: Samples | None = None  # by default a share of the run's, by its number of samples
+    batch_size: Samples | None = None  # by default a fraction of the run's, by its number of samples
     kind: Kind | None = None
     labels: Labels | None = None
     classes: Positive | None = None
@@ -56,7 +56,10 @@ class DataSet:
     loss_weight: Amount = 1.0
     centres: Path | None = None
 
-# %% ../../nbs/encoder/07_config.ipynb #d716332a
+# %% ../../nbs/encoder/07_config.ipynb #f77950fe
+_METACLIP = "facebook/metaclip-h14-fullcc2.5b"
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadSettings(Settings):
     """Where labels come from, and how they become a loss."""
@@ -67,15 +70,13 @@ class HeadSettings(Settings):
     first_label: Count = 0  # the first label column that is used
     label_columns: Positive | None = None  # how many are used; by default all
     label_slots: Positive = 8  # how many of a sample's labels are targets in a step
-    teacher: Free[Pretrained] = (
-        "facebook/metaclip-h14-fullcc2.5b"  # dinov2-s, timm/NAME, a hub name, a folder, or pixels
-    )
+    teacher: Free[Pretrained] = _METACLIP  # dinov2-s, timm/NAME, a hub name, a folder, or pixels
     teacher_size: Side | None = None  # the side of the images that it sees; by default its own
     nearest_centres: Positive = 10  # the cluster labels of a sample
     head: Literal["shared", "reference"] = (
         "shared"  # reference: the original's softmax for each slot, with dense updates
     )
-    sample_rate: Share = 0.1  # the share of the classes that serve as negatives in a step
+    sample_rate: Share = 0.1  # the fraction of the classes that serve as negatives in a step
     margin_kind: Literal["cosface", "arcface"] = "cosface"  # a handicap in cosine, or in angle
     margin: Amount = 0.3  # its size
     logit_scale: Amount = 64.0  # multiplies the cosines
@@ -99,7 +100,7 @@ class NetworkSettings(Settings):
     rope_theta: Amount = 10_000.0  # the base of the rotary speeds
     rope: Literal["rotation", "reference"] = "rotation"  # reference: the published layout, which is no rotation
 
-# %% ../../nbs/encoder/07_config.ipynb #7fa39a89
+# %% ../../nbs/encoder/07_config.ipynb #f24197f4
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     """Settings of the encoder recipe."""
@@ -107,11 +108,11 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     datasets: Free[tyro.conf.Suppress[tuple[DataSet, ...]]] = ()  # in a file or in Python, in place of `data`
     synthetic: Literal["image", "video"] | None = None  # train on noise, to debug or to time a machine
     val_share: Share = 0.1  # held out when the data has no validation split
-    codec_ratio: Share = 0.4  # the share of a video batch that is codec input
-    frames_ratio: Share = 0.4  # the share that is sampled frames
+    codec_ratio: Share = 0.4  # the fraction of a video batch that is codec input
+    frames_ratio: Share = 0.4  # the fraction that is sampled frames
     frame_counts: tuple[Frames, ...] = ()  # numbers of frames that take turns; by default num_frames
     stored_indices: bool = True  # use a list's index files where they are sound
-    crop_area: Share = 0.7  # the least share of an image that a training crop keeps
+    crop_area: Share = 0.7  # the least fraction of an image that a training crop keeps
     flip: bool = True  # mirror half of the training images
     freeze_backbone: bool = False  # train only the centres
 
@@ -128,7 +129,7 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
                 f"hidden_size must be a multiple of 32 for each of the {self.num_attention_heads} heads"
             )
         if self.codec_ratio + self.frames_ratio > 1 + 1e-9:
-            raise UserError("codec_ratio and frames_ratio are shares of one batch, and add up to more than 1")
+            raise UserError("codec_ratio and frames_ratio are fractions of one batch, and add up to more than 1")
         if self.datasets and (self.data or self.val_data):
             raise UserError("give either data or datasets; each entry of datasets has its own data and val_data")
         names = [entry.name for entry in self.datasets]

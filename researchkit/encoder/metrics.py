@@ -19,7 +19,7 @@ from .model.patches import Indices
 from ..engine.optim import gradient_values
 from ..engine.runtime.distributed import World
 
-# %% ../../nbs/encoder/13_metrics.ipynb #1caceb17
+# %% ../../nbs/encoder/13_metrics.ipynb #335a9e3a
 def knn_labels(
     queries: Tensor,  # [Q, D]
     bank: Tensor,  # [N, D]
@@ -28,12 +28,14 @@ def knn_labels(
     leave_out_self: bool = False,  # the queries are the bank
 ) -> Tensor:
     """The label that each query's neighbours vote for."""
-    bank, answers, rows = F.normalize(bank), [], max(2**25 // len(bank), 1)
+    bank = F.normalize(bank)
+    rows = max(2**25 // len(bank), 1)
+    answers = []
     for start in range(0, len(queries), rows):
         cosines = F.normalize(queries[start : start + rows]) @ bank.T
         if leave_out_self:
             cosines.diagonal(start).fill_(-2)
-        nearness, places = cosines.topk(min(k, len(bank) - leave_out_self))
+        nearness, places = cosines.topk(min(k, len(bank) - 1 if leave_out_self else len(bank)))
         voters = labels[places]
         votes = ((voters[:, :, None] == voters[:, None]) * (1 + nearness[:, None].double() / (4 * k))).sum(2)
         answers.append(voters.gather(1, votes.argmax(1, keepdim=True))[:, 0])
@@ -46,7 +48,8 @@ class AttentiveProbe(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.pool = AttentionPool(width, width // 64 if width % 64 == 0 else 1, 4 * width)
-        self.norm, self.fc = nn.LayerNorm(width), nn.Linear(width, classes)
+        self.norm = nn.LayerNorm(width)
+        self.fc = nn.Linear(width, classes)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=0.02)
@@ -57,7 +60,7 @@ class AttentiveProbe(nn.Module):
         logits: Tensor = self.fc(self.norm(self.pool(tokens)))
         return logits
 
-# %% ../../nbs/encoder/13_metrics.ipynb #8e0ef81b
+# %% ../../nbs/encoder/13_metrics.ipynb #5598c3ec
 def train_probe(
     tokens_of: Callable[[Indices], Tensor],  # the patch features of some of this process's samples
     samples: Indices,  # to train on
@@ -69,11 +72,12 @@ def train_probe(
     world: World,
     seed: int = 0,
 ) -> AttentiveProbe:
-    """A trained probe. All processes call this together."""
+    """Train a probe on frozen features. All processes call this together."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(keyed_seed(seed, "probe"))
         probe = AttentiveProbe(*shape).to(world.device)
-    optimizer, starts = torch.optim.Adam(probe.parameters(), rate), range(0, len(samples), batch_size)
+    optimizer = torch.optim.Adam(probe.parameters(), rate)
+    starts = range(0, len(samples), batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, min(1e-7 / max(rate, 1e-7), 1), epochs * len(starts))
     with (
         torch.autocast(world.device.type, enabled=False),
@@ -84,8 +88,10 @@ def train_probe(
             for batch in (order[start : start + batch_size] for start in starts):
                 for parameter in probe.parameters():
                     parameter.grad = torch.zeros_like(parameter)
-                if len(own := batch[batch % world.size == world.rank]):
-                    logits, truth = probe(tokens_of(own).to(world.device)), labels[own].to(world.device)
+                own = batch[batch % world.size == world.rank]
+                if len(own):
+                    logits = probe(tokens_of(own).to(world.device))
+                    truth = labels[own].to(world.device)
                     (F.cross_entropy(logits, truth, label_smoothing=0.1, reduction="sum") / len(batch)).backward()
                 for gradient in gradient_values(probe.parameters()):
                     world.all_reduce_(gradient)

@@ -21,7 +21,7 @@ from .model.network import MEAN, SIZES, STD, ViT, ViTConfig
 from ..engine.runs.models import open_model
 from ..engine.state import load_weights
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #a283c79d
+# %% ../../nbs/encoder/21_timm_models.ipynb #a2af5ee1
 class TimmEncoder(nn.Module):
     """OneVision-Encoder, with an optional linear classifier."""
 
@@ -29,7 +29,8 @@ class TimmEncoder(nn.Module):
         super().__init__()
         settings.pop("img_size", None)  # any size works
         settings["num_channels"] = in_chans
-        self.network = ViT(config := ViTConfig(**settings))
+        config = ViTConfig(**settings)
+        self.network = ViT(config)
         self.num_features = self.head_hidden_size = self.embed_dim = config.hidden_size
         self.feature_info = [
             {
@@ -39,12 +40,15 @@ class TimmEncoder(nn.Module):
             }
             for number in range(config.num_hidden_layers)
         ]
-        self.num_prefix_tokens, self.global_pool = 0, global_pool
+        self.num_prefix_tokens = 0
+        self.global_pool = global_pool
         self.reset_classifier(num_classes)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Put a new classifier on top. Pooling is by attention (map), the mean (avg), or none."""
-        self.num_classes, self.global_pool = num_classes, self.global_pool if global_pool is None else global_pool
+        self.num_classes = num_classes
+        if global_pool is not None:
+            self.global_pool = global_pool
         self.head = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
 
     def get_classifier(self) -> nn.Module:
@@ -78,19 +82,18 @@ class TimmEncoder(nn.Module):
         """The outputs of the chosen blocks for images, as maps (NCHW) or tokens (NLC)."""
         tokens, _, states = self.network(x, output_hidden_states=True, pool=False)
         grid = [side // self.network.config.patch_size for side in x.shape[-2:]]
-        taken = [
-            states[block + 1]
-            for block in feature_take_indices(
-                len(states) - 1, list(indices) if isinstance(indices, Sequence) else indices
-            )[0]
-        ]
+        blocks, _ = feature_take_indices(
+            len(states) - 1, list(indices) if isinstance(indices, Sequence) else indices
+        )
+        taken = [states[block + 1] for block in blocks]
         taken = [self.network.layernorm_post(state) if norm else state for state in taken]
         maps = [state.mT.unflatten(2, grid) if output_fmt == "NCHW" else state for state in taken]
         return maps if intermediates_only else (tokens, maps)
 
     def prune_intermediate_layers(self, indices: Any = 1, prune_norm: bool = False, prune_head: bool = True) -> Any:
         """Drop the pooling, which feature maps never use, and return the blocks that `indices` names."""
-        self.network.head = None if prune_head else self.network.head
+        if prune_head:
+            self.network.head = None
         return feature_take_indices(len(self.feature_info), indices)[0]
 
 # %% ../../nbs/encoder/21_timm_models.ipynb #adba851e
@@ -132,7 +135,8 @@ def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmE
     stored = open_model(path)
     if stored.recipe != "encoder" or stored.own_network:
         raise UserError(f"{path} holds a {stored.own_network or stored.recipe} model, not the encoder's own ViT")
-    network, sides = stored.description["network"], trained_size(stored.description)
+    network = stored.description["network"]
+    sides = trained_size(stored.description)
     size = min(SIZES, key=lambda name: abs(SIZES[name].hidden_size - network["hidden_size"]))
     model: Any = create_model(
         f"ov_encoder_{size}", pretrained_cfg_overlay={"input_size": (3, sides[0], sides[-1])}, **network

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import torch
 
-from researchkit.encoder.model.heads import PerSlotPartialFC, capped_slot_loss, owned_classes
-from researchkit.encoder.model.heads import Margin
+from researchkit.encoder.model.heads import Margin, PerSlotPartialFC, owned_classes
+from researchkit.encoder.objective import capped_slot_loss, sample_loss
 from researchkit.engine.runtime.distributed import World, join_world
 
 
@@ -26,9 +26,9 @@ def check_golden_head(weight, rate, ranks, rank):
     head = Replayed(weight[owned.start : owned.stop].clone(), owned, Margin(reference=True), rank, len(ranks))
     head.rate, embeddings, slots = rate, own["embeddings"].requires_grad_(), own["slot_labels"].shape[1]
     sizes = [len(other["embeddings"]) for other in ranks]
-    share = head(embeddings, own["slot_labels"], slots, max(sizes), capped_slot_loss).loss.sum() / sum(sizes)
-    share.backward()
-    torch.testing.assert_close(world.all_reduce_(share.detach()), own["loss"].float(), atol=1e-4, rtol=1e-4)
+    loss = sample_loss(head(embeddings, own["slot_labels"], slots, max(sizes)), capped_slot_loss).sum() / sum(sizes)
+    loss.backward()
+    torch.testing.assert_close(world.all_reduce_(loss.detach()), own["loss"].float(), atol=1e-4, rtol=1e-4)
     for ours, theirs in [
         (embeddings.grad, own["grad_embeddings"] / slots / len(ranks)),
         (head.weight.grad, own["grad_weight"] / slots),

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from researchkit.core.errors import Unreadable
-from researchkit.encoder.model.codec import stored_changes
-from researchkit.encoder.model.codec import Inputs, codec_tokens, score_video
+from researchkit.encoder.model.codec import Inputs, codec_tokens, score_video, stored_changes
 from researchkit.encoder.model.patches import Selection
 from researchkit.media.video import Video
 

@@ -10,14 +10,13 @@ from support import cli, spawn, succeed
 
 import researchkit as rk
 from researchkit.encoder.config import PRESETS, EncoderConfig
+from researchkit.encoder.data.feed import split_by_mode
+from researchkit.encoder.metrics import AttentiveProbe
+from researchkit.encoder.model.codec import Saliency, camera_motion, fuse, scaled, with_centre_prior
 from researchkit.encoder.model.heads import Margin
 from researchkit.encoder.model.network import SIZES, ViT, patchify
-from researchkit.encoder.model.patches import collage, cut, spread_frames, times_of
-from researchkit.encoder.metrics import AttentiveProbe
+from researchkit.encoder.model.patches import Selection, collage, cut, patch_scores, spread_frames, times_of
 from researchkit.encoder.model.rope import positions_of, rope_angles, rope_tables, rotate
-from researchkit.encoder.model.codec import Saliency, camera_motion, fuse, scaled, with_centre_prior
-from researchkit.encoder.data.feed import split_by_mode
-from researchkit.encoder.model.patches import Selection, patch_scores
 from researchkit.engine.optim import learning_rate, settle_schedule
 
 from .head_ranks import check_golden_head

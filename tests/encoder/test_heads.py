@@ -7,9 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from researchkit.encoder.model.heads import PartialFC, initial_centres, owned_classes, sampled_classes
-from researchkit.encoder.model.heads import Margin
-from researchkit.encoder.model.heads import RowAdamW
+from researchkit.encoder.model.heads import (
+    Margin,
+    PartialFC,
+    RowAdamW,
+    initial_centres,
+    owned_classes,
+    sampled_classes,
+)
+from researchkit.encoder.objective import sample_loss
 
 
 def plain_loss(embeddings, weight, labels, slots, active, margin):
@@ -43,7 +49,7 @@ def test_loss_and_gradients_equal_a_plain_softmax(seed, classes, columns, kind, 
 
     head, embeddings = PartialFC(exact[1].detach().float(), range(classes), margin), exact[0].detach().float()
     head.activate(active)
-    (losses := head(embeddings.requires_grad_(), labels, slots).loss).sum().backward()
+    (losses := sample_loss(head(embeddings.requires_grad_(), labels, slots))).sum().backward()
     for ours, theirs in [
         (losses, expected),
         (embeddings.grad, exact[0].grad),

@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import cli, succeed
 
 import researchkit as rk
-from researchkit.encoder.demo import compare_inputs
+from researchkit.encoder.demo import DEMO, held_out_scores
 from researchkit.encoder.recipe import Encoder
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,10 @@ def test_scenes_through_the_codec(shared, tmp_path):
 
 
 def test_codec_patches_beat_frames_on_brief_movements(tmp_path):
-    scores = {name: own["knn_top1"] for name, (_, own) in compare_inputs(Encoder, tmp_path).items()}
+    scores = {
+        name: held_out_scores(rk.learner(Encoder, out=tmp_path / name, **settings).run())["knn_top1"]
+        for name, settings in DEMO.runs(tmp_path).items()
+    }
     print(scores)
     assert scores["codec"] >= scores["frames"] + 0.2
 

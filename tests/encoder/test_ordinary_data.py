@@ -8,16 +8,13 @@ from PIL import Image
 from support import cli
 
 from researchkit.core.randomness import keyed_rng
-from researchkit.encoder.data.prepare import Teacher
 from researchkit.encoder.config import EncoderConfig
-from researchkit.encoder.data.index import find_sets, open_sets
 from researchkit.encoder.data.feed import PatchFeed
-from researchkit.encoder.data.readers import read_list
+from researchkit.encoder.data.index import find_sets, open_sets
+from researchkit.encoder.data.prepare import Teacher, prepare_set
+from researchkit.encoder.data.readers import ShardStore, read_list
 from researchkit.encoder.model.patches import random_box
-from researchkit.encoder.data.prepare import prepare_set
-from researchkit.encoder.data.readers import ShardStore
-from researchkit.engine.runtime.distributed import CacheBuilder
-from researchkit.engine.runtime.distributed import World
+from researchkit.engine.runtime.distributed import CacheBuilder, World
 from researchkit.media.shards import ShardWriter
 
 

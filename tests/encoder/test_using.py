@@ -140,6 +140,21 @@ def test_an_export_loads_in_transformers_and_timm(small, example, tmp_path):
     np.testing.assert_allclose(model(transform(Image.open(image))[None]).detach(), expected, atol=0.02)
 
 
+def test_an_export_replaces_the_code_of_one_without_a_manifest(trained, tmp_path):
+    """Release 0.1.0 wrote these three files, and no list of what it had written."""
+    code = ["model.py", "rope.py", "transformers_model.py"]
+    succeed(cli("encoder", "export", trained, "--out", tmp_path))
+    record = json.loads((tmp_path / "config.json").read_text())
+    del record["manifest"]
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    (tmp_path / "README.md").unlink()
+    for name in code:
+        (tmp_path / name).write_text("# older code\n")
+    succeed(cli("encoder", "export", trained, "--out", tmp_path))
+    assert sorted(path.name for path in tmp_path.glob("*.py")) == code
+    assert not any("older code" in (tmp_path / name).read_text() for name in code)
+
+
 def test_a_preset_loads_its_weights_through_timm_alone(tmp_path):
     succeed(cli("encoder", "train", "--synthetic", "image", "--steps", 0, "--out", tmp_path))
     model = timm.create_model("ov_encoder_tiny", checkpoint_path=str(tmp_path / "model/model.safetensors"))

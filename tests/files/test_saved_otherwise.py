@@ -15,7 +15,7 @@ from researchkit.core.config import resolve_config
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.data.index import find_sets
-from researchkit.encoder.data.listings import Reading, list_data
+from researchkit.encoder.data.listings import ReadOptions, list_data
 from researchkit.engine.verbs.sweep import plan_sweep
 from researchkit.engine.runtime.distributed import World
 from researchkit.grasp.config import GraspConfig
@@ -50,7 +50,7 @@ def save_json(path, content, encoding):
 
 
 def listed(*paths):
-    (listing,) = list_data(paths, Reading())
+    (listing,) = list_data(paths, ReadOptions())
     files = [listing.store.read(row) for row in range(len(listing.labels))]
     return files, listing.labels.tolist(), listing.class_names, listing.splits.tolist()
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .rope import positions_of, rope_angles, rope_tables, rotate
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #4b13c503
+# %% ../../../nbs/encoder/model/02_network.ipynb #bfc590af
 @dataclass(frozen=True)
 class ViTConfig:
     """The shape of a `ViT`."""
@@ -39,7 +39,7 @@ class ViTConfig:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """The config among `values`, which may hold other things too."""
+        """Build a config from `values`, ignoring keys that are not its fields."""
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
 # %% ../../../nbs/encoder/model/02_network.ipynb #aae6ae7e
@@ -72,7 +72,8 @@ class PatchEmbedding(nn.Module):
         return F.linear(patches, self.patch_embedding.weight.flatten(1))
 
 # %% ../../../nbs/encoder/model/02_network.ipynb #d7325ee9
-MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+MEAN = (0.48145466, 0.4578275, 0.40821073)
+STD = (0.26862954, 0.26130258, 0.27577711)
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -80,19 +81,21 @@ def _without_colour(pixels: Tensor) -> Tensor:
     mean, std, weights = (pixels.new_tensor(values).view(3, 1, 1, 1) for values in (MEAN, STD, LUMA))
     return (((pixels * std + mean) * weights).sum(1, keepdim=True) - mean) / std
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #2aa97e44
+# %% ../../../nbs/encoder/model/02_network.ipynb #0277b59e
 class Attention(nn.Module):
     """Unmasked self-attention with rotary positions."""
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        width, self.heads, self.dropout = config.hidden_size, config.num_attention_heads, config.attention_dropout
+        width = config.hidden_size
+        self.heads = config.num_attention_heads
+        self.dropout = config.attention_dropout
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
         q, k, v = (layer(x).unflatten(-1, (self.heads, -1)) for layer in (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, tables), rotate(k, tables), v))
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training)
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0)
         out: Tensor = self.out_proj(mixed.transpose(1, 2).flatten(2))
         return out
 
@@ -102,7 +105,8 @@ class MLP(nn.Module):
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.fc2(F.gelu(self.fc1(x)))
@@ -120,8 +124,10 @@ class Block(nn.Module):
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        self.layer_norm1, self.self_attn = _norm(config), Attention(config)
-        self.layer_norm2, self.mlp = _norm(config), MLP(config.hidden_size, config.intermediate_size)
+        self.layer_norm1 = _norm(config)
+        self.self_attn = Attention(config)
+        self.layer_norm2 = _norm(config)
+        self.mlp = MLP(config.hidden_size, config.intermediate_size)
 
     def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
         x = x + self.self_attn(self.layer_norm1(x), tables)
@@ -136,7 +142,8 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.probe = nn.Parameter(torch.randn(1, 1, width))
         self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
-        self.norm, self.mlp = nn.RMSNorm(width, eps), MLP(width, hidden)
+        self.norm = nn.RMSNorm(width, eps)
+        self.mlp = MLP(width, hidden)
 
     def forward(self, tokens: Tensor) -> Tensor:
         attended = self.attention(self.probe.expand(tokens.shape[0], -1, -1), tokens, tokens, need_weights=False)[0]
@@ -144,22 +151,24 @@ class AttentionPool(nn.Module):
         out: Tensor = attended + self.mlp(self.norm(attended))
         return out
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #169a6f6b
+# %% ../../../nbs/encoder/model/02_network.ipynb #27b36dc8
 class Encoding(NamedTuple):
-    """What the network makes of a batch."""
+    """The network's outputs for a batch."""
 
     last_hidden_state: Tensor  # [B, N, D]
     pooler_output: Tensor | None  # [B, D]
     hidden_states: tuple[Tensor, ...] | None = None
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #295f51b7
+# %% ../../../nbs/encoder/model/02_network.ipynb #88f72147
 class ViT(nn.Module):
     """OneVision-Encoder."""
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
-        self.config, self.grad_checkpointing = config, False
-        self.embeddings, self.layernorm_pre = PatchEmbedding(config), _norm(config)
+        self.config = config
+        self.grad_checkpointing = False
+        self.embeddings = PatchEmbedding(config)
+        self.layernorm_pre = _norm(config)
         self.encoder = nn.ModuleDict(
             {"layers": nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))}
         )
@@ -185,14 +194,15 @@ class ViT(nn.Module):
         tables = rope_tables(angles[:, :, None], config.rope == "reference")
         # Under autocast the stream stays in the weights' float32.
         x = self.layernorm_pre(self.embeddings(patches).to(self.embeddings.patch_embedding.weight.dtype))
-        states, recompute = [x], self.grad_checkpointing and torch.is_grad_enabled()
+        states = [x]
+        recompute = self.grad_checkpointing and torch.is_grad_enabled()
         for block in self.encoder["layers"].children():
             x = checkpoint(block, x, tables, use_reentrant=False) if recompute else block(x, tables)
-            states += [x] * output_hidden_states
+            if output_hidden_states:
+                states.append(x)
         x = self.layernorm_post(x)
-        return Encoding(
-            x, self.head(x) if self.head and pool else None, tuple(states) if output_hidden_states else None
-        )
+        pooled = self.head(x) if self.head and pool else None
+        return Encoding(x, pooled, tuple(states) if output_hidden_states else None)
 
     def forward(
         self,
@@ -202,7 +212,8 @@ class ViT(nn.Module):
         output_hidden_states: bool = False,
         pool: bool = True,
     ) -> Encoding:
-        size, (height, width) = self.config.patch_size, pixel_values.shape[-2:]
+        size = self.config.patch_size
+        height, width = pixel_values.shape[-2:]
         clips = pixel_values if pixel_values.ndim == 5 else pixel_values[:, :, None]
         patches = patchify(_without_colour(clips) if self.config.grey else clips, size)
         if visible_indices is None:

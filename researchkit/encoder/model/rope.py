@@ -15,14 +15,14 @@ def positions_of(indices: Tensor, grid: tuple[int, int]) -> Tensor:
     rows, columns = grid
     return torch.stack([indices // (rows * columns), indices // columns % rows, indices % columns], -1)
 
-# %% ../../../nbs/encoder/model/01_rope.ipynb #0b577e7c
+# %% ../../../nbs/encoder/model/01_rope.ipynb #4189d86b
 def rope_angles(positions: Tensor, head_width: int, theta: float = 10_000.0) -> Tensor:
     """Float32 angles [..., head_width / 2] for positions [..., 3]."""
     if head_width % 32:
         raise ValueError(f"a head of width {head_width} cannot be split 4:6:6; use a multiple of 32")
     angles = []
-    for axis, share in enumerate((4, 6, 6)):
-        count = share * head_width // 32
+    for axis, sixteenths in enumerate((4, 6, 6)):
+        count = sixteenths * head_width // 32
         speeds = theta ** -(torch.arange(count, device=positions.device) / count)
         angles.append(positions[..., axis, None].float() * speeds)
     return torch.cat(angles, -1)

@@ -67,7 +67,7 @@ _IGNORED = [
     *unused("all patches' scores are cached, so any budget can be drawn", "total_indices"),
 ]
 
-# %% ../../../nbs/encoder/original/20_options.ipynb #4227c8fd
+# %% ../../../nbs/encoder/original/20_options.ipynb #ea173d38
 _LISTS = {
     "list_batch_sizes": "batch_size",
     "list_sample_rates": "sample_rate",
@@ -82,7 +82,8 @@ _LISTS = {
 def _entries(old: OldOptions) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = [{"name": re.sub(r"[^\w-]", "_", name)} for name in old["list_datasets"]]
     for option, setting in _LISTS.items():
-        if len(values := old[option]) not in (1, len(entries)):
+        values = old[option]
+        if len(values) not in (1, len(entries)):
             raise UserError(
                 f"{option} has {len(values)} values, and list_datasets {len(entries)}; give one, or one each"
             )
@@ -92,8 +93,10 @@ def _entries(old: OldOptions) -> list[dict[str, Any]]:
 
 # %% ../../../nbs/encoder/original/20_options.ipynb #14d0adbd
 def _batches(old: OldOptions) -> dict[str, Any]:
-    entries, passes = _entries(old), old["backward_passes_per_step"]
-    held, factor = sum(entry["batch_size"] for entry in entries), passes * old.processes
+    entries = _entries(old)
+    passes = old["backward_passes_per_step"]
+    held = sum(entry["batch_size"] for entry in entries)
+    factor = passes * old.processes
     settings: dict[str, Any] = {"batch_size": held * factor, "micro_batch_size": held}
     settings |= {
         "log_every": max(old["frequent"] // passes, 1),
@@ -109,12 +112,13 @@ def _batches(old: OldOptions) -> dict[str, Any]:
     old.notes["list_datasets"] = "there is no registry; fill in each entry's data, and for text add kind: ocr"
     return settings | {"datasets": [entry | {"batch_size": entry["batch_size"] * factor} for entry in entries]}
 
-# %% ../../../nbs/encoder/original/20_options.ipynb #8b67b293
+# %% ../../../nbs/encoder/original/20_options.ipynb #554c3573
 def _model(old: OldOptions) -> dict[str, Any]:
     preset = chosen(old, "model_name", {f"ov_encoder_{size}": size for size in ("base", "large", "huge")})
     if not preset:
         old.notes["model_name"] = "the original's default does not exist; this is ov_encoder_base"
-    if len(set(sides := old["image_size_video"])) > 1:
+    sides = old["image_size_video"]
+    if len(set(sides)) > 1:
         old.notes["image_size_video"] = "videos are square, so only the first side counts, as in the original"
     return {
         "preset": preset or "base",

@@ -29,7 +29,7 @@ from researchkit.encoder.data.index import (
     splits_of,
     with_limit,
 )
-from ..data.listings import Reading, list_with_validation
+from ..data.listings import ReadOptions, list_with_validation
 from ..data.prepare import score_cache, with_failures
 from ..data.readers import Samples
 from ..inference import Embedder
@@ -40,17 +40,20 @@ from ...engine.runtime.distributed import CacheBuilder, World
 from ...engine.verbs.evaluate import Scores, eval_rows, run_eval, split_for_eval
 from ...media.index import SPLITS, join, originals
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #18d7a64e
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #f20885b1
 class _Features:
     def __init__(self, model: Embedder, splits: Sequence[Samples], options: EvalOptions, world: World) -> None:
-        self.model, self.options, self.inputs = model, options, model.inputs_with(options.changes())
+        self.model = model
+        self.options = options
+        self.inputs = model.inputs_with(options.changes())
         self.codec = splits[0].is_video and (options.video_input or model.description["video_input"]) == "codec"
         builder = CacheBuilder(options.cache_dir, world)
         self.scores: list[ArrayCache] = [
             score_cache(one, self.inputs, builder, label="patch scores") for one in splits if self.codec
         ]
-        self.splits = [with_failures(one, cache) for one, cache in zip(splits, self.scores, strict=False)] or splits
-        self.starts, self.room = np.cumsum([0, *map(len, splits)]), 2**32
+        self.splits = list(map(with_failures, splits, self.scores)) if self.codec else splits
+        self.starts = np.cumsum([0, *map(len, splits)])
+        self.room = 2**32
         self.kept: dict[int, Tensor] = {}
 
     def locate(self, number: int) -> tuple[int, int]:
@@ -59,8 +62,9 @@ class _Features:
 
     def _read(self, number: int) -> Tokens | Unreadable:
         split, index = self.locate(number)
+        samples = self.splits[split]
         try:
-            if not (samples := self.splits[split]).is_video:
+            if not samples.is_video:
                 return image_tokens(samples.image(index, max(self.inputs.image_shape)), self.inputs)
             if self.codec:
                 return codec_tokens(
@@ -75,11 +79,13 @@ class _Features:
         with ThreadPoolExecutor(4) as pool:
             read = dict(zip(numbers, pool.map(self._read, numbers), strict=True))
         skipped |= {error.path: error.reason for error in read.values() if isinstance(error, Unreadable)}
-        usable, found = {number: one for number, one in read.items() if isinstance(one, Tokens)}, {}
+        usable = {number: one for number, one in read.items() if isinstance(one, Tokens)}
+        found = {}
         for number, (tokens, pooled) in zip(usable, self.model.encode(list(usable.values())), strict=True):
             found[number] = (pooled[None] if tokens is None else tokens, pooled)
             if self.room > 0:
-                self.kept[number], self.room = found[number][0], self.room - found[number][0].nbytes
+                self.kept[number] = found[number][0]
+                self.room -= self.kept[number].nbytes
         return found
 
     def tokens(self, numbers: Indices) -> Tensor:
@@ -92,11 +98,9 @@ class _Features:
 # %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #11f5ad39
 def _embeddings(features: _Features, world: World, skipped: dict[str, str]) -> tuple[Indices, Tensor]:
     """The numbers of the readable samples, and their embeddings."""
-    own, size, pooled = (
-        range(world.rank, features.starts[-1], world.size),
-        features.options.batch_size,
-        dict[int, Any](),
-    )
+    own = range(world.rank, features.starts[-1], world.size)
+    size = features.options.batch_size
+    pooled = dict[int, Any]()
 
     def encode_own() -> tuple[dict[int, Any], dict[str, str]]:
         with reporting("encoding" if world.is_main else None, len(own)) as report:
@@ -111,12 +115,13 @@ def _embeddings(features: _Features, world: World, skipped: dict[str, str]) -> t
         skipped.update(unreadable)
     return np.array(sorted(pooled), np.int64), torch.tensor(np.array([pooled[number] for number in sorted(pooled)]))
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #06cd6f7c
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #7ec55385
 def _probe_answers(
     features: _Features, known: Indices, asked: Indices, labels: Tensor, shape: tuple[int, int], world: World
 ) -> tuple[dict[int, list[int]], str]:
     """The best classes for each of `asked`, and the probe's settings in words."""
-    options, answers = features.options, dict[int, list[int]]()
+    options = features.options
+    answers = dict[int, list[int]]()
     epochs = options.probe_epochs or max(10, math.ceil(300 / math.ceil(len(known) / options.probe_batch_size)))
     rate = 0.1024 / shape[0] if options.probe_lr is None else options.probe_lr
     probe = train_probe(
@@ -127,20 +132,19 @@ def _probe_answers(
         with torch.no_grad():
             best = probe(features.tokens(batch).to(world.device)).topk(min(5, shape[1])).indices
         answers |= dict(zip(batch.tolist(), best.tolist(), strict=True))
-    return {
-        k: v for some in world.all_gather(answers) for k, v in some.items()
-    }, f"probe of {epochs} epochs at rate {rate:.2g}"
+    gathered = {number: best for some in world.all_gather(answers) for number, best in some.items()}
+    return gathered, f"probe of {epochs} epochs at rate {rate:.2g}"
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #3751695c
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #12833431
 class Answer(NamedTuple):
-    """What the judges made of one sample."""
+    """One sample's true class, and the classes that the neighbours and the probe predict."""
 
     file: str
     label: str
     knn: str
     probe: list[str]  # the best first; empty without a probe
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #0848ad34
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #61cc0070
 def _judge(
     model: Embedder, found: OpenSet, options: EvalOptions, world: World, skipped: dict[str, str]
 ) -> tuple[list[Answer], str]:
@@ -153,10 +157,8 @@ def _judge(
         raise UserError(
             f"the data of {first} has nothing for the judges to learn from; add some, or use --split all"
         )
-    features, labels = (
-        _Features(model, splits, options, world),
-        torch.tensor(np.concatenate([one.labels[:, 0] for one in splits])),
-    )
+    features = _Features(model, splits, options, world)
+    labels = torch.tensor(np.concatenate([one.labels[:, 0] for one in splits]))
     numbers, pooled = _embeddings(features, world, skipped)
     known = np.ones(len(numbers), bool) if everything else numbers < len(splits[0])
     asked = known if everything else ~known
@@ -166,34 +168,28 @@ def _judge(
             + "".join(f"\n  {k}: {v}" for k, v in sorted(skipped.items())[:10])
         )
     with torch.autocast(world.device.type, enabled=False):
-        queries, bank = pooled[torch.tensor(asked)], pooled[torch.tensor(known)]
+        queries = pooled[torch.tensor(asked)]
+        bank = pooled[torch.tensor(known)]
         knn = knn_labels(queries, bank, labels[numbers[known]], options.neighbours, everything)
     probe: dict[int, list[int]] = {}
     words = "no probe"
-    folds = (
-        [(numbers[::2], numbers[1::2]), (numbers[1::2], numbers[::2])]
-        if everything
-        else [(numbers[known], numbers[asked])]
-    )
-    for fold in folds if options.probe_epochs != 0 else []:
+    if options.probe_epochs == 0:
+        folds = []
+    elif everything:
+        folds = [(numbers[::2], numbers[1::2]), (numbers[1::2], numbers[::2])]
+    else:
+        folds = [(numbers[known], numbers[asked])]
+    for fold in folds:
         best, words = _probe_answers(features, *fold, labels, (pooled.shape[1], found.classes), world)
         probe |= best
     name = found.class_names.__getitem__ if found.class_names else str
     answers = []
     for number, vote in zip(numbers[asked].tolist(), knn.tolist(), strict=True):
         split, index = features.locate(number)
-        answers.append(
-            Answer(
-                splits[split].where(index),
-                name(int(labels[number])),
-                name(vote),
-                [name(one) for one in probe.get(number, [])],
-            )
-        )
-    return (
-        answers,
-        f"{found.name} as {_view_in_words(features)}; cosine {options.neighbours}-NN among {known.sum()}; {words}",
-    )
+        ranked = [name(one) for one in probe.get(number, [])]
+        answers.append(Answer(splits[split].where(index), name(int(labels[number])), name(vote), ranked))
+    neighbours = f"cosine {options.neighbours}-NN among {known.sum()}"
+    return answers, f"{found.name} as {_view_in_words(features)}; {neighbours}; {words}"
 
 # %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #9fe1bb87
 def _view_in_words(features: _Features) -> str:
@@ -205,32 +201,31 @@ def _view_in_words(features: _Features) -> str:
     )
     return f"{chosen} at {inputs.video_size} px ({inputs.video_fit})"
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #3188c7ed
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #0a2ace20
 def _judged(model: Embedder, sets: Sequence[OpenSet], options: EvalOptions, world: World) -> Scores:
     skipped = dict[str, str]()
     judged = [_judge(model, found, options, world, skipped) for found in sets]
     answers = [answer for own, _ in judged for answer in own]
     scores = {"knn_top1": float(np.mean([one.knn == one.label for one in answers]))}
-    for top in (1, 5) if options.probe_epochs != 0 else ():
-        scores[f"probe_top{top}"] = float(np.mean([one.label in one.probe[:top] for one in answers]))
+    if options.probe_epochs != 0:
+        for top in (1, 5):
+            scores[f"probe_top{top}"] = float(np.mean([one.label in one.probe[:top] for one in answers]))
     skipped |= {path: reason for found in sets for path, reason in found.ignored}
-    protocol, table = (
-        " | ".join(words for _, words in judged),
-        [(*one[:3], "".join(one.probe[:1])) for one in answers],
-    )
+    protocol = " | ".join(words for _, words in judged)
+    table = [(*one[:3], "".join(one.probe[:1])) for one in answers]
     return Scores(scores, protocol, len(answers), sorted(skipped.items()), Answer._fields, table)
 
-# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #6a1082bd
+# %% ../../../nbs/encoder/verbs/16_evaluate.ipynb #08adbc11
 def evaluate(model: Embedder, options: EvalOptions, world: World) -> dict[str, Any]:
     """The scores, as JSON values. All processes call this together."""
     if not options.data:
         raise UserError("eval needs labelled data; give --data PATH")
-    reading = Reading(cache_dir=options.cache_dir, world=world)
+    reading = ReadOptions(cache_dir=options.cache_dir, world=world)
     listings = list_with_validation(options.data, options.val_data, reading)
     candidates = list(candidates_of(DataSet(name=""), *listings))
     index = join([one.sample_index(options.cache_dir) for one in candidates])
-    share = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share
-    splits = split_for_eval(index, model, share)
+    fraction = (model.description["val_share"] or 0.1) if options.val_share is None else options.val_share
+    splits = split_for_eval(index, model, fraction)
     splits.require_training()
     whole = not model.description.get("hashed", True)
     chosen = eval_rows(splits, options.split, model, replace(options, limit=None), whole, most=0.5)
