@@ -15,6 +15,10 @@ from researchkit.encoder.model.heads import (
     owned_classes,
     sampled_classes,
 )
+<<<<<<< HEAD
+=======
+from researchkit.encoder.objective import sample_loss
+>>>>>>> encoder
 
 
 def plain_loss(embeddings, weight, labels, slots, active, margin):
@@ -48,7 +52,7 @@ def test_loss_and_gradients_equal_a_plain_softmax(seed, classes, columns, kind, 
 
     head, embeddings = PartialFC(exact[1].detach().float(), range(classes), margin), exact[0].detach().float()
     head.activate(active)
-    (losses := head(embeddings.requires_grad_(), labels, slots).loss).sum().backward()
+    (losses := sample_loss(head(embeddings.requires_grad_(), labels, slots))).sum().backward()
     for ours, theirs in [
         (losses, expected),
         (embeddings.grad, exact[0].grad),
