@@ -13,8 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from researchkit.groupdiff.data.feed import ByNeighbours
-from researchkit.groupdiff.data.groups import ByClass, EpochPlan
+from researchkit.groupdiff.data.groups import ByClass, ByNeighbours, EpochPlan
 
 BATCH, GROUP, RATIO, CLASSES = 256, 4, 0.1, 1000
 

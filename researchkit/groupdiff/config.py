@@ -102,10 +102,10 @@ class ImportOptions(Settings):
     latent_scale: Amount | None = None  # replaces the autoencoder's own factor
     classes: Path | None = None  # a text file with a name a line, or the training folder; by default 0, 1, ...
 
-# %% ../../nbs/groupdiff/07_config.ipynb #813679bd
+# %% ../../nbs/groupdiff/07_config.ipynb #53ebb4e5
 @dataclass(frozen=True, kw_only=True)
-class _Settings(Sampling, TrainConfig):
-    """The model, its groups and its scores."""
+class GroupDiffConfig(Sampling, TrainConfig):
+    """Train a diffusion transformer that denoises related images together."""
 
     arch: Literal["dit", "sit", "mar"] = "sit"  # dit: Gaussian diffusion; sit: a flow; mar: masked tokens
     width: Positive = 96  # of the transformer
@@ -118,7 +118,6 @@ class _Settings(Sampling, TrainConfig):
     head_depth: Positive = 2  # MAR: that head's blocks
     class_copies: Positive = 64  # MAR: how many tokens carry the class
     dropout: Share = 0.1  # MAR: in its transformer
-
     image_size: Side | None = None  # the side that images are cropped to; by default theirs, within limits
     channels: Literal[1, 3] | None = None  # 1 for grey and 3 for colour; by default detected
     flip: bool = False  # mirror half of the training images
@@ -129,10 +128,9 @@ class _Settings(Sampling, TrainConfig):
     latent_scale: Amount | None = None  # replaces the autoencoder's own factor
     sequence: bool = False  # treat a latent as a 1-D sequence, one token for each position
     latent_name: str = "vae-256"  # the entry to train on, when the data is a cache of the original's
-
     group_size: Positive = 4  # images that are denoised together; 1 is a plain DiT or SiT
     variant: Literal["l", "f"] = "l"  # l: only rows without a label are grouped; f: all rows are
-    group_ratio: Share = 0.1  # variant l: the share of a batch that is grouped
+    group_ratio: Share = 0.1  # variant l: the fraction of a batch that is grouped
     groups_by: Literal["features", "class", "random"] | None = None  # by default features if given, else class
     features: Free[Pretrained] = None  # dinov2-s/b/l, clip-b/l, siglip, timm/NAME, a hub name or a folder
     neighbours: Positive = 100  # how many of an image's nearest neighbours may join its group
@@ -140,12 +138,12 @@ class _Settings(Sampling, TrainConfig):
     faiss_index: Free[Path | None] = None  # search this FAISS index instead of exactly
     faiss_kind: Literal["flat", "ivf", "hnsw", "ivfpq"] | None = None  # or build one of this kind
     time_offset: Share = 0.0  # how far a member's time may lie from its group's
-    label_dropout: Share = 0.1  # variant f or group size 1: the share of groups trained without a label
-
+    label_dropout: Share = 0.1  # variant f or group size 1: the fraction of groups trained without a label
     fid_samples: Free[SamplesOrZero] = 0  # score this many samples during validation; 0 disables
     fid_every: Free[Count] = 0  # only at multiples of this step, and at the end; 0: at every validation
     fid_stats: Free[Path | None] = None  # an npz of reference statistics; by default the validation images
     extractor: Free[Pretrained] = "auto"  # inception, its .pth file, or a feature encoder; auto prefers inception
+    zero_is_a_request = ("label_dropout",)
 
     @property
     def grouping(self) -> str:
@@ -171,13 +169,6 @@ class _Settings(Sampling, TrainConfig):
             max(1, int(self.batch_size * self.group_ratio / self.group_size)),
             (self.batch_size - 1) // self.group_size,
         )
-
-# %% ../../nbs/groupdiff/07_config.ipynb #783f84bc
-@dataclass(frozen=True, kw_only=True)
-class GroupDiffConfig(_Settings):
-    """Train a diffusion transformer that denoises related images together."""
-
-    zero_is_a_request = ("label_dropout",)
 
     def default_sampling(self) -> dict[str, Any]:
         """Every sampling setting, with those not given made to suit the model."""

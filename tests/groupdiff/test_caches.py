@@ -11,10 +11,9 @@ import torch
 from PIL import Image
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.engine.runtime.distributed import CacheBuilder
-from researchkit.engine.runtime.distributed import World
+from researchkit.engine.runtime.distributed import CacheBuilder, World
 from researchkit.groupdiff.data.caches import feature_cache, latent_cache
-from researchkit.groupdiff.model.tokenizers import Tokenizer, as_sequence, open_tokenizer
+from researchkit.groupdiff.model.tokenizers import SequenceTokenizer, Tokenizer, open_tokenizer
 from researchkit.layers.image_features import FeatureEncoder
 from researchkit.media.folders import scan_class_folders
 from researchkit.media.images import center_crop, read_image, to_array
@@ -83,7 +82,9 @@ def test_latents_are_the_posteriors_of_both_flips(photos, tmp_path):
 def test_threads_ranks_and_autocast_change_no_byte(photos, tmp_path):
     plain, filters = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "a")), list(warnings.filters)
     with torch.autocast("cpu"):
-        other = latent_cache(listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "b", World(rank=1, size=2)), workers=3)
+        other = latent_cache(
+            listed(photos), 8, Noisy(), CacheBuilder(tmp_path / "b", World(rank=1, size=2)), workers=3
+        )
     assert (other.path / "mirrored.npy").read_bytes() == (plain.path / "mirrored.npy").read_bytes()
     assert other.unreadable == plain.unreadable and warnings.filters == filters
 
@@ -124,7 +125,7 @@ def test_copies_share_a_cache_and_changes_do_not(photos, tmp_path):
 
 def test_deterministic_grey_sequences(photos, tmp_path):
     files = listed(photos).subset([9])
-    cache = latent_cache(files, 4, as_sequence(open_tokenizer("pixels", 1), 4), CacheBuilder(tmp_path))
+    cache = latent_cache(files, 4, SequenceTokenizer(open_tokenizer("pixels", 1), 4), CacheBuilder(tmp_path))
     expected = crop(files.path(0), 4)[..., 0].flip(2).reshape(1, 16) / 127.5 - 1
     np.testing.assert_array_equal(cache.draw(0, np.random.default_rng(0), True), expected)
 

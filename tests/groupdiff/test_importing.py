@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
 from researchkit.groupdiff.model.adapt import adapt_weights
-from researchkit.groupdiff.original.weights import read_original
 from researchkit.groupdiff.model.mar import MAR
 from researchkit.groupdiff.model.network import GroupDiT
+from researchkit.groupdiff.original.weights import read_original
 
 COMMON = dict(input_size=4, patch_size=2, channels=3, width=16, depth=1, heads=2, num_classes=3)
 SETTINGS = {

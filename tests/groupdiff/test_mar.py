@@ -10,8 +10,15 @@ from torch.testing import assert_close
 from torch.utils.data import default_collate
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.model.mar import MAR, MAR_SIZES, draw_mask_count, draw_training_noise, to_tokens
-from researchkit.groupdiff.model.mar import plan_rounds, sample_mar
+from researchkit.groupdiff.model.mar import (
+    MAR,
+    MAR_SIZES,
+    draw_mask_count,
+    draw_training_noise,
+    plan_rounds,
+    sample_mar,
+    to_tokens,
+)
 from researchkit.groupdiff.model.sampling import sample_ddpm
 
 TINY = dict(input_size=6, patch_size=2, channels=2, width=16, depth=1, heads=2, num_classes=3)

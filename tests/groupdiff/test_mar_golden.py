@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from researchkit.groupdiff.model.mar import MAR, from_tokens, plan_rounds, to_tokens
 from researchkit.groupdiff.original.weights import read_original
-from researchkit.groupdiff.model.mar import MAR, from_tokens, to_tokens
-from researchkit.groupdiff.model.mar import plan_rounds
 
 pytestmark = pytest.mark.golden
 

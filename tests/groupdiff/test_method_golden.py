@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from researchkit.groupdiff.original.weights import read_original
-from researchkit.groupdiff.model.diffusion import GaussianDiffusion, diffusion_tables, kept_steps
-from researchkit.groupdiff.model.diffusion import Flow
-from researchkit.groupdiff.model.sampling import Guidance, guided
+from researchkit.groupdiff.model.diffusion import Flow, GaussianDiffusion, diffusion_tables, kept_steps
 from researchkit.groupdiff.model.network import GroupDiT
-from researchkit.groupdiff.model.sampling import denoising_steps, sde_times
+from researchkit.groupdiff.model.sampling import Guidance, denoising_steps, guided, sde_times
+from researchkit.groupdiff.original.weights import read_original
 from researchkit.layers.embeddings import sincos_2d, time_features
 
 pytestmark = pytest.mark.golden

@@ -63,11 +63,11 @@ def test_precision_and_recall_equal_the_full_matrices(seed, k, chunk):
     rng = np.random.default_rng(seed)
     real, fake = (rng.normal(shift, 1, (count, 4)).astype(np.float32) for shift, count in ((500, 40), (500.7, 25)))
 
-    def share_inside(points, others):
+    def fraction_inside(points, others):
         radii = np.sort(spatial.distance.cdist(others, others))[:, k]
         return (spatial.distance.cdist(points, others) <= radii).any(1).mean()
 
-    assert precision_recall(real, fake, k, chunk) == (share_inside(fake, real), share_inside(real, fake))
+    assert precision_recall(real, fake, k, chunk) == (fraction_inside(fake, real), fraction_inside(real, fake))
 
 
 def test_precision_needs_more_images_than_neighbours():

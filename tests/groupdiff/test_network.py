@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.original.weights import convert_weights, load_network, read_architecture
 from researchkit.groupdiff.model.network import SIZES, GroupDiT, draw_slots
+from researchkit.groupdiff.original.weights import convert_weights, load_network, read_architecture
 
 TINY = dict(
     input_size=4,

@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.model.diffusion import GaussianDiffusion, kept_steps
-from researchkit.groupdiff.model.diffusion import Flow
-from researchkit.groupdiff.model.sampling import Guidance, guided
+from researchkit.groupdiff.model.diffusion import Flow, GaussianDiffusion, kept_steps
 from researchkit.groupdiff.model.network import GroupDiT
-from researchkit.groupdiff.model.sampling import DIFFUSION_SAMPLERS, FLOW_SAMPLERS, check_sampler, denoising_steps
+from researchkit.groupdiff.model.sampling import (
+    DIFFUSION_SAMPLERS,
+    FLOW_SAMPLERS,
+    Guidance,
+    check_sampler,
+    denoising_steps,
+    guided,
+)
 
 DIFFUSION, FLOW = GaussianDiffusion(), Flow()
 both_processes = pytest.mark.parametrize("process", [DIFFUSION, FLOW], ids=["diffusion", "flow"])

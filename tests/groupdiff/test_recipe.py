@@ -15,10 +15,10 @@ from torch import nn
 import researchkit as rk
 from researchkit.core.config import resolve_config
 from researchkit.groupdiff.config import PRESETS, GroupDiffConfig
+from researchkit.groupdiff.data.groups import ByClass, EpochPlan
 from researchkit.groupdiff.demo import judge
 from researchkit.groupdiff.original.weights import describe
 from researchkit.groupdiff.recipe import GroupDiff
-from researchkit.groupdiff.data.groups import ByClass, EpochPlan
 
 
 def pictures(folder):

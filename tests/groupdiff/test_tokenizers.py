@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from researchkit.core.errors import UserError
-from researchkit.groupdiff.model.tokenizers import as_sequence, open_tokenizer
+from researchkit.groupdiff.model.tokenizers import SequenceTokenizer, open_tokenizer
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
@@ -94,7 +94,7 @@ def test_fingerprints_follow_contents_not_places(tmp_path):
         first.fingerprint()
     }
     others = [open_tokenizer(str(tmp_path / name)) for name in ("weights", "config")]
-    others += [open_tokenizer(first.name, scale=2), open_tokenizer(first.name, 1), as_sequence(first, 16)]
+    others += [open_tokenizer(first.name, scale=2), open_tokenizer(first.name, 1), SequenceTokenizer(first, 16)]
     assert len({tokenizer.fingerprint() for tokenizer in [first, *others]}) == 6
 
 
@@ -109,7 +109,7 @@ def test_grey_images_and_a_given_scale(tmp_path):
 
 
 def test_pixels_as_a_sequence():
-    tokenizer = as_sequence(open_tokenizer("pixels"), 16)
+    tokenizer = SequenceTokenizer(open_tokenizer("pixels"), 16)
     mean, std = tokenizer.encode(IMAGES)
     assert torch.equal(mean[:, :, 16:32], IMAGES[:, :, 1]) and not std.any()
     assert torch.equal(tokenizer.decode(mean), IMAGES)

@@ -35,7 +35,7 @@ from ...media.paths import as_on_disk
 from ...media.recoloured import pixel_digest
 from ...media.weights import read_npy
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #8670bbc7
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #ed2873cf
 @dataclass(frozen=True)
 class Crops:
     """The central crops of a list of images."""
@@ -61,7 +61,8 @@ class Crops:
                 members = rows[start : start + count]
                 batch = np.zeros((len(members), self.size, self.size, self.channels), np.uint8)
                 for place, row in enumerate(members):
-                    if isinstance(crop := next(crops), str):
+                    crop = next(crops)
+                    if isinstance(crop, str):
                         failures[row] = crop
                     else:
                         batch[place] = crop
@@ -76,17 +77,21 @@ class Crops:
             with closing(self._batches(rows, failures)) as batches:
                 values = torch.cat([network(batch.to(device)).float().cpu() for batch in batches]).numpy()
         values[[row - rows.start for row in failures]] = 0
-        if not (finite := np.isfinite(values).reshape(len(rows), -1).all(1)).all():
+        finite = np.isfinite(values).reshape(len(rows), -1).all(1)
+        if not finite.all():
             path = self.files.path(rows[int(finite.argmin())])
             raise UserError(f"{name} gives NaN or infinite values for {path}; check its weights, or choose another")
         return values, failures
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #6b57c84c
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #4b808641
 class LatentCache:
     """The latent posteriors of a list of images."""
 
     def __init__(self, arrays: ArrayCache, shape: tuple[int, ...], stochastic: bool, files: FileList) -> None:
-        self.arrays, self.shape, self.stochastic, self.path = arrays, shape, stochastic, arrays.path
+        self.arrays = arrays
+        self.shape = shape
+        self.stochastic = stochastic
+        self.path = arrays.path
         self.unreadable = {row: (str(files.path(row)), why) for row, why in arrays.failures().items()}
 
     def __len__(self) -> int:
@@ -110,16 +115,17 @@ class LatentCache:
         latent += posterior[0]
         return latent
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #e667e803
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #74e9d3e9
 def latent_cache(
     files: FileList,
     image_size: int,
-    tokenizer: Tokenizer,  # moved to the workshop's device if there is work to do
+    tokenizer: Tokenizer,  # moved to the builder's device if there is work to do
     builder: CacheBuilder,
     workers: int = 0,  # threads that decode images
 ) -> LatentCache:
     """The cached latents of `files`, after computing those that are missing."""
-    shape, parts = tokenizer.latent_shape(image_size), 2 if tokenizer.stochastic else 1
+    shape = tokenizer.latent_shape(image_size)
+    parts = 2 if tokenizer.stochastic else 1  # the mean, and perhaps the deviation
     crops = Crops(files, image_size, tokenizer.image_channels, workers)
 
     def encode(pixels: Tensor) -> Tensor:
@@ -137,12 +143,13 @@ def latent_cache(
     arrays = builder.cached("latents", key, len(files), fields, compute, 256, "latents")
     return LatentCache(arrays, shape, tokenizer.stochastic, files)
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #699b852b
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #5c428055
 class FeatureCache:
     """A unit vector for each image."""
 
     def __init__(self, arrays: ArrayCache) -> None:
-        self.path, self.failures = arrays.path, arrays.failures()
+        self.path = arrays.path
+        self.failures = arrays.failures()
         self.features: NDArray[np.float32] = arrays.mapped("features")  # [N, d]
         self.usable = np.ones(len(arrays), dtype=bool)
         self.usable[list(self.failures)] = False
@@ -171,10 +178,10 @@ def store_features(
     arrays.build(compute, rank, processes, "features")
     return FeatureCache(arrays)
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #caa96a1e
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #0e02ca39
 def feature_cache(
     files: FileList,
-    encoder: FeatureEncoder,  # moved to the workshop's device if there is work to do
+    encoder: FeatureEncoder,  # moved to the builder's device if there is work to do
     builder: CacheBuilder,
     workers: int = 0,  # threads that decode images
 ) -> FeatureCache:
@@ -254,10 +261,13 @@ def _padding(metadata: Mapping[str, Any], labels: NDArray[np.int64]) -> NDArray[
     restarts = tail if len(order) % ranks == 0 and (labels[tail] == labels[order[: len(tail)]]).all() else order[:0]
     return next((found for found in (repeats, order[total:], restarts) if 0 < len(found) < ranks), order[:0])
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #e9f8c017
-class _Listing:
+# %% ../../../nbs/groupdiff/data/08_caches.ipynb #5b236076
+class OriginalCache:
+    """Labelled latents in the original's layout."""
+
     def __init__(self, path: str | Path, latent_name: str = "vae-256") -> None:
-        self.metadata_path, self.latent_name = _metadata_file(path), latent_name
+        self.metadata_path = _metadata_file(path)
+        self.latent_name = latent_name
         self.path = self.metadata_path.parent
         try:
             self._parse(read_json(self.metadata_path))
@@ -270,7 +280,8 @@ class _Listing:
         self.shape = self._usual_shape(latent_name, "latents", axes=(2, 3))
 
     def _parse(self, metadata: Mapping[str, Any]) -> None:
-        if not (samples := metadata["samples"]):
+        samples = metadata["samples"]
+        if not samples:
             raise ValueError("it lists none")
         self.classes, self._labels = _classes_and_labels(metadata)
         names = [str(s["id"]) if "id" in s else f"{s['index']}_rank_{s['rank']}" for s in samples]
@@ -286,7 +297,8 @@ class _Listing:
         self.labels = self._labels[self.rows]
 
     def _read(self, entry: str, row: int, shape: tuple[int, ...] | None = None) -> NDArray[np.float32]:
-        if not (relative := self._paths[entry][row]):
+        relative = self._paths[entry][row]
+        if not relative:
             raise Unreadable(self.metadata_path, f"the sample {self._names[row]} has no {entry} file")
         array = _read_array(self.path / relative)
         if shape and array.shape != shape:
@@ -312,10 +324,6 @@ class _Listing:
             )
         return shape
 
-# %% ../../../nbs/groupdiff/data/08_caches.ipynb #4a3b296d
-class OriginalCache(_Listing):
-    """Labelled latents in the original's layout."""
-
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -325,14 +333,16 @@ class OriginalCache(_Listing):
 
     def subset(self, indices: ArrayLike) -> "OriginalCache":
         """The samples at `indices`, in that order; a boolean mask works too."""
-        part, chosen = copy.copy(self), np.asarray(indices)
+        chosen = np.asarray(indices)
+        part = copy.copy(self)
         part.rows = self.rows[chosen] if chosen.size else self.rows[:0]
         part.labels = self._labels[part.rows]
         return part
 
     def files(self, entry: str | None = None) -> FileList:
         """The files of an entry, by default the latents, under their samples' names."""
-        paths, found = self._paths[entry or self.latent_name], []
+        paths = self._paths[entry or self.latent_name]
+        found = []
         for row in self.rows.tolist():
             path = os.path.join(self.path, paths[row])
             size = os.path.getsize(path) if os.path.isfile(path) else 0
@@ -340,7 +350,7 @@ class OriginalCache(_Listing):
         return FileList.of(found)
 
     def identity(self) -> dict[str, int | str]:
-        """What a copy shares with the original."""
+        """A summary of the latent files that stays the same when the folder is copied or moved."""
         return self.files().identity()
 
     def draw(self, index: int, rng: np.random.Generator | None = None, flip: bool = False) -> NDArray[np.float32]:
@@ -352,7 +362,8 @@ class OriginalCache(_Listing):
         (width,) = self._usual_shape(name, "features", axes=(1,))
 
         def vectors(indices: range) -> tuple[NDArray[np.float32], dict[int, str]]:
-            values, failures = np.zeros((len(indices), width), np.float32), {}
+            values = np.zeros((len(indices), width), np.float32)
+            failures = {}
             for place, index in enumerate(indices):
                 try:
                     values[place] = self._read(name, int(self.rows[index]), (width,))

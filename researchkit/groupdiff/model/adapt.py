@@ -60,7 +60,7 @@ def resize_positions(table: Tensor, side: int, leading: int = 0) -> Tensor:
     resized = F.interpolate(grid, (side, side), mode="bicubic", antialias=True)
     return torch.cat([table[:, :leading], resized.flatten(2).transpose(1, 2)], dim=1)
 
-# %% ../../../nbs/groupdiff/model/06_adapt.ipynb #82699612
+# %% ../../../nbs/groupdiff/model/06_adapt.ipynb #5c9a67c0
 def _adapt_dit(
     stored: Mapping[str, Tensor], network: GroupDiT, names: tuple[Sequence[str], Sequence[str]], notes: list[str]
 ) -> dict[str, Tensor]:
@@ -70,7 +70,8 @@ def _adapt_dit(
         classes: torch.cat([adapt_classes(rows, null, *names, notes), null]),
         slots: adapt_slots(stored[slots], network.num_slots, notes),
     }
-    (_, tokens, width), before = network.pos_embed.shape, stored["pos_embed"].shape[1]
+    _, tokens, width = network.pos_embed.shape
+    before = stored["pos_embed"].shape[1]
     if tokens != before:
         table = (
             sincos_1d(tokens, width) if network.sequence_length else sincos_2d(network.side, network.side, width)
@@ -130,7 +131,7 @@ def _settings(state: Mapping[str, Tensor]) -> dict[str, object]:
         "q/k normalisation": "on" if count("q_norm.weight") else "off",
     }
 
-# %% ../../../nbs/groupdiff/model/06_adapt.ipynb #c4484920
+# %% ../../../nbs/groupdiff/model/06_adapt.ipynb #aebb7b34
 def adapt_weights(
     stored: Mapping[str, Tensor],  # the state of a GroupDiT or MAR; left unchanged
     network: nn.Module,  # only its shapes are read, so it may be on the meta device
@@ -150,7 +151,8 @@ def adapt_weights(
     if odd := sorted(stored.keys() ^ expected.keys()):
         raise _mismatch(f"it {'also has' if odd[0] in stored else 'lacks'} {odd[0]!r}")
     notes: list[str] = []
-    state, names = {key: value.float() for key, value in stored.items()}, (stored_classes, classes)
+    state = {key: value.float() for key, value in stored.items()}
+    names = (stored_classes, classes)
     if isinstance(network, MAR):
         state |= _adapt_mar(state, network, names, notes)
     else:

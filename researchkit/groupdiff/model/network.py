@@ -148,8 +148,10 @@ def draw_slots(rng: np.random.Generator, group_size: int, num_slots: int) -> NDA
         raise UserError(f"a group of {group_size} does not fit this model; use a group size from 1 to {num_slots}")
     return rng.permutation(num_slots)[:group_size].astype(np.int64)
 
-# %% ../../../nbs/groupdiff/model/01_network.ipynb #4cd8ea1d
-class _Layers(nn.Module):
+# %% ../../../nbs/groupdiff/model/01_network.ipynb #e0dbd0f9
+class GroupDiT(nn.Module):
+    """Predicts noise and variance, or a velocity, for images that are denoised in groups."""
+
     pos_embed: Tensor
 
     def __init__(
@@ -206,10 +208,6 @@ class _Layers(nn.Module):
         _, tokens, width = self.pos_embed.shape
         table = sincos_1d(tokens, width) if self.sequence_length else sincos_2d(self.side, self.side, width)
         self.pos_embed.copy_(table)
-
-# %% ../../../nbs/groupdiff/model/01_network.ipynb #b0f8f484
-class GroupDiT(_Layers):
-    """Predicts noise and variance, or a velocity, for images that are denoised in groups."""
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Save memory by recomputing each block in the backward pass."""

@@ -41,7 +41,7 @@ _MODEL = [
     *unused("it belongs to eval, as --count and --batch-size", "num_images", "eval_bsz"),
 ]
 
-# %% ../../../nbs/groupdiff/original/19_options.ipynb #da6535ba
+# %% ../../../nbs/groupdiff/original/19_options.ipynb #f1a1100c
 def _model(old: OldOptions) -> dict[str, Any]:
     preset = chosen(old, "model", {name.replace("-", "_"): name for name in PRESETS if "tiny" not in name})
     settings = {"preset": preset, "sequence": old["force_one_d_seq"] > 0}
@@ -53,7 +53,7 @@ def _model(old: OldOptions) -> dict[str, Any]:
         tables = {"linear": "linear", "cosine": "cosine", "squaredcos_cap_v2": "cosine"}
         settings |= {
             "noise_schedule": chosen(old, "noise_schedule", tables),
-            "guided_channels": 3 * old["legacy_mode"],
+            "guided_channels": 3 if old["legacy_mode"] else 0,
         }
     return settings
 
@@ -106,12 +106,10 @@ _OPTIMIZER = [
     Option("use_aligned_schedule", bool, False),
 ]
 
-# %% ../../../nbs/groupdiff/original/19_options.ipynb #a093ed23
+# %% ../../../nbs/groupdiff/original/19_options.ipynb #59e1d444
 def _optimizer(old: OldOptions) -> dict[str, Any]:
-    batch, schedule = (
-        old["batch_size"] * old.processes,
-        chosen(old, "lr_sched", {"constant": "constant", "cosine": "cosine"}),
-    )
+    batch = old["batch_size"] * old.processes
+    schedule = chosen(old, "lr_sched", {"constant": "constant", "cosine": "cosine"})
     settings = {"batch_size": batch, "betas": (old["beta1"], old["beta2"]), "schedule": schedule}
     settings["min_lr"] = old["min_lr"] if schedule == "cosine" else None
     if old["use_aligned_schedule"]:

@@ -320,7 +320,7 @@ def describe(
         "sampling": config.default_sampling(),
     }
 
-# %% ../../../nbs/groupdiff/original/18_weights.ipynb #95815648
+# %% ../../../nbs/groupdiff/original/18_weights.ipynb #8f1c9669
 def settings_of(description: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a run takes from the model it starts from."""
     network, tokenizer = description["network"], description["tokenizer"]
@@ -331,17 +331,17 @@ def settings_of(description: Mapping[str, Any]) -> dict[str, Any]:
         "latent_scale": tokenizer["scale"],
         "tokenizer": tokenizer["name"],
     }
-    return (
-        settings
-        | {"sequence": len(description["shape"]) == 2}
-        | ({"group_size": 1} if description["arch"] == "mar" else {})
-    )
+    settings["sequence"] = len(description["shape"]) == 2
+    if description["arch"] == "mar":
+        settings["group_size"] = 1
+    return settings
 
-# %% ../../../nbs/groupdiff/original/18_weights.ipynb #b64b8f14
+# %% ../../../nbs/groupdiff/original/18_weights.ipynb #decc2ea9
 def refuse_other_meaning(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """Notes on how the model `wanted` reads the weights of `stored` differently."""
     for name in ("heads", "patch_size"):
-        if (old := stored["network"][name]) != (new := wanted["network"][name]):
+        old, new = stored["network"][name], wanted["network"][name]
+        if old != new:
             raise UserError(f"its {name} is {old}, not {new}; leave that setting out, or train from scratch")
     old, new = (
         {
@@ -367,20 +367,24 @@ def _class_names(source: Path | None, count: int) -> list[str]:
         )
     return names
 
-# %% ../../../nbs/groupdiff/original/18_weights.ipynb #d7972cc7
+# %% ../../../nbs/groupdiff/original/18_weights.ipynb #f3b568ca
 def _original_sampling(found: Imported) -> dict[str, Any]:
     if found.source == "groupdiff":
         return PAPER_SAMPLING[found.model]
-    return {"dit": {"guided_channels": 3}, "sit": {"guided_channels": 3, "sampling_method": "sde"}, "mar": {}}[
-        found.source
-    ]  # type: ignore[return-value]
+    if found.source == "dit":
+        return {"guided_channels": 3}
+    if found.source == "sit":
+        return {"guided_channels": 3, "sampling_method": "sde"}
+    return {}
 
-# %% ../../../nbs/groupdiff/original/18_weights.ipynb #67ffc75d
+# %% ../../../nbs/groupdiff/original/18_weights.ipynb #2cf3ff94
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """A GroupDiff, DiT, SiT or MAR checkpoint as a model of ours."""
     found = read_original(file, options.weights, options.source, options.heads, options.patch_size)
-    network, notes = found.architecture, list(found.notes)
-    channels, length = network["channels"], network.get("sequence_length", 0)
+    network = found.architecture
+    notes = list(found.notes)
+    channels = network["channels"]
+    length = network.get("sequence_length", 0)
     shape = (channels, length) if length else (channels, network["input_size"], network["input_size"])
     name = options.tokenizer or usual_tokenizer(channels)
     if not options.tokenizer:

@@ -18,7 +18,8 @@ from ...core.errors import Unreadable
 from ...core.randomness import keyed_rng
 from ...engine.runtime.distributed import World
 from ..config import GroupDiffConfig
-from ..data.feed import ByNeighbours, prepare_data
+from ..data.feed import prepare_data
+from ..data.groups import ByNeighbours
 from ..data.index import Data, open_data
 from ..inference import Generator, sampling_unit
 from ...media.images import center_crop, read_image, to_array, to_uint8
@@ -26,16 +27,17 @@ from ...media.index import subsample
 from ...show.grids import tile
 from ...show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
 
-# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #bdb03e11
+# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #135dcf29
 class DataViews:
     """The view that needs no model."""
 
     def __init__(self, config: GroupDiffConfig) -> None:
-        self.config, self.image = config, lru_cache(512)(self._image)
+        self.config = config
+        self.image = lru_cache(512)(self._image)
 
     @cached_property
     def data(self) -> Data:
-        """The images."""
+        """The data set, opened on first use."""
         return open_data(self.config)
 
     @cached_property
@@ -62,7 +64,8 @@ class DataViews:
                 int(mate)
                 for mate in keyed_rng(0, "classmates", index).choice(mates, min(len(mates), 16), replace=False)
             ]
-        distances, own = {}, blocks(self.image(index, 16), 16, 16).astype(float)
+        own = blocks(self.image(index, 16), 16, 16).astype(float)
+        distances = {}
         for mate in mates[subsample(len(mates), 128)].tolist():
             with suppress(Unreadable):
                 distances[mate] = np.square(blocks(self.image(mate, 16), 16, 16) - own).sum()
@@ -77,7 +80,8 @@ class DataViews:
             ["class", "pixels", "features"],
             "features" if self.config.grouping == "features" and self.config.out else None,
         )
-        count, stills = ui.slider("neighbours", 1, 7, 5), []
+        count = ui.slider("neighbours", 1, 7, 5)
+        stills = []
         own = Still(f"#{index}: {classes[labels[index]]}", self.image(index, 128), 128)
         for other in self.related(index, by)[:count]:
             with suppress(Unreadable):
@@ -85,18 +89,21 @@ class DataViews:
                 stills.append(
                     Still(title, self.image(other, 128), 128, partial(lambda n, x, y: {"sample": n}, other))
                 )
-        return [[own], stills, [note("Click a neighbour to go to it.")] * ui.live]
+        hints = [note("Click a neighbour to go to it.")] if ui.live else []
+        return [[own], stills, hints]
 
-# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #e9b7f2a3
+# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #caf24d56
 class ModelViews:
     """The views of a model."""
 
     def __init__(self, model: Generator) -> None:
-        self.model, self.states = model, lru_cache(4)(self._states)
+        self.model = model
+        self.states = lru_cache(4)(self._states)
         self.slots = 1 if model.description["arch"] == "mar" else int(model.description["network"]["num_slots"])
 
     def _chosen(self, ui: Controls, least: int = 1) -> tuple[int, int, tuple[tuple[str, Any], ...]]:
-        own, label = self.model.settings(), self.model.class_index(ui.choice("label", self.model.classes))
+        own = self.model.settings()
+        label = self.model.class_index(ui.choice("label", self.model.classes))
         changes: dict[str, Any] = {"guidance": ui.slider("guidance", 0.0, 8.0, own["guidance"], 0.1)}
         if self.slots > 1:
             size = ui.slider("group_size", least, self.slots, max(sampling_unit(own), least))
@@ -104,21 +111,21 @@ class ModelViews:
         return label, ui.number("seed", 10**6), tuple(self.model.settings(**changes).items())
 
     def _states(self, label: int, seed: int, settings: tuple[tuple[str, Any], ...]) -> list[tuple[int, Tensor]]:
-        groups, kept, stride = -(-4 // sampling_unit(dict(settings))), list[tuple[int, Tensor]](), 1
-        for step, state in enumerate(
-            self.model.states([label] * groups, range(groups), seed, dict(settings)), start=1
-        ):
-            if len(kept := [pair for pair in kept if pair[0] % stride == 0] + [(step, state)]) >= 50:
+        groups = -(-4 // sampling_unit(dict(settings)))  # enough for four images
+        states = self.model.states([label] * groups, range(groups), seed, dict(settings))
+        kept: list[tuple[int, Tensor]] = []
+        stride = 1
+        for step, state in enumerate(states, start=1):
+            kept = [pair for pair in kept if pair[0] % stride == 0] + [(step, state)]
+            if len(kept) >= 50:
                 stride *= 2
         return kept
 
     def samples(self, ui: Controls) -> Rows:
         """A few groups of one class."""
         label, seed, settings = self._chosen(ui)
-        images, size = (
-            self.model.decoder.picture(self.states(label, seed, settings)[-1][1]),
-            sampling_unit(dict(settings)),
-        )
+        images = self.model.decoder.picture(self.states(label, seed, settings)[-1][1])
+        size = sampling_unit(dict(settings))
         groups = enumerate(np.split(images, len(images) // size), start=1)
         return [[Still(f"group {number}", tile(group, size), 170 * size) for number, group in groups]]
 
@@ -136,14 +143,17 @@ class ModelViews:
 
     def attention(self, ui: Controls) -> Rows:
         """Where one patch looks, in its own image and in the others."""
-        (label, seed, settings), side = self._chosen(ui, least=2), self.model.denoiser.side
+        label, seed, settings = self._chosen(ui, least=2)
+        side = self.model.denoiser.side
         clean = self.states(label, seed, settings)[-1][1][: sampling_unit(dict(settings))]
-        image, time = ui.number("image", len(clean)), ui.slider("noise", 0.0, 1.0, 0.5, 0.05)
+        image = ui.number("image", len(clean))
+        time = ui.slider("noise", 0.0, 1.0, 0.5, 0.05)
         patch = ui.slider("row", 0, side - 1, side // 2), ui.slider("column", 0, side - 1, side // 2)
         maps = (
             self.model.attention_maps(clean, label, patch, image, time, seed, dict(settings)).float().cpu().numpy()
         )
-        images, heats, marked = [], [], np.zeros((len(clean), side, side))
+        images, heats = [], []
+        marked = np.zeros((len(clean), side, side))
         marked[image][patch] = 0.6
 
         def pick(member: int, x: float, y: float) -> dict[str, int]:
@@ -160,14 +170,18 @@ class ModelViews:
                     partial(pick, member),
                 )
             )
-        return [images, heats, [note("Click a patch. " * ui.live + "Attention is averaged over heads and blocks.")]]
+        hint = "Click a patch. " if ui.live else ""
+        return [images, heats, [note(f"{hint}Attention is averaged over heads and blocks.")]]
 
-# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #dcd4d3be
+# %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #2a675a16
 def group_views(config: GroupDiffConfig, model: Generator | None) -> dict[str, View]:
     """The views that this data and this model allow."""
     views: dict[str, View] = {}
     if model:
         own = ModelViews(model)
         views = {"samples": own.samples, "denoising": own.denoising}
-        views |= {"attention": own.attention} if own.slots > 1 and vars(model.denoiser).get("side") else {}
-    return views | ({"neighbours": DataViews(config).neighbours} if config.data else {})
+        if own.slots > 1 and vars(model.denoiser).get("side"):
+            views["attention"] = own.attention
+    if config.data:
+        views["neighbours"] = DataViews(config).neighbours
+    return views

@@ -24,14 +24,15 @@ def _facts(data: Data, tally: Tally) -> dict[str, Any]:
         facts |= {"mean": mean.round(4).tolist(), "std": np.sqrt(np.maximum(square - mean**2, 0)).round(4).tolist()}
     return facts
 
-# %% ../../../nbs/groupdiff/verbs/16_inspect.ipynb #69c234d3
+# %% ../../../nbs/groupdiff/verbs/16_inspect.ipynb #a3df8a49
 def inspect_folders(data: Data) -> Inspection:
     """Counts, sizes and pixel statistics of all splits, with some crops of the first classes."""
     size, channels = data.config.image_size or 0, data.config.channels or 0
 
     def measure(split: str, index: int) -> Measured:
         image = read_image(data.files[split].path(index))
-        crop, name = center_crop(image, size), data.classes[data.files[split].labels[index]]
+        crop = center_crop(image, size)
+        name = data.classes[data.files[split].labels[index]]
         pixels = to_array(crop, channels)
         values = pixels.reshape(-1, channels) / 255
         moments = {"moments": [values.mean(0), np.square(values).mean(0)]}
@@ -42,14 +43,15 @@ def inspect_folders(data: Data) -> Inspection:
     facts = _facts(data, tally) | {"grey_images": tally.tags["grey"][True]}
     return Inspection(tally.samples, data.ignored + tally.skipped, facts, tally.picture())
 
-# %% ../../../nbs/groupdiff/verbs/16_inspect.ipynb #ccb29b57
+# %% ../../../nbs/groupdiff/verbs/16_inspect.ipynb #26bdc870
 def inspect_latents(data: Data) -> Inspection:
     """Counts and statistics of sources that are not images."""
     rng = np.random.default_rng(0)
 
     def measure(split: str, index: int) -> Measured:
         source = data.sources[split]
-        latent, name = source.draw(index, rng, False), data.classes[source.labels[index]]
+        latent = source.draw(index, rng, False)
+        name = data.classes[source.labels[index]]
         picture = to_uint8(np.atleast_2d(latent[0])[..., None] / 2)
         return Measured(
             {}, {"class": name}, {"moments": [latent.mean(), np.square(latent).mean()]}, name, [picture]
