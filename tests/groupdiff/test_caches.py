@@ -13,7 +13,7 @@ from PIL import Image
 from researchkit.core.errors import Unreadable, UserError
 from researchkit.engine.runtime.distributed import CacheBuilder, World
 from researchkit.groupdiff.data.caches import feature_cache, latent_cache
-from researchkit.groupdiff.model.tokenizers import Tokenizer, as_sequence, open_tokenizer
+from researchkit.groupdiff.model.tokenizers import SequenceTokenizer, Tokenizer, open_tokenizer
 from researchkit.layers.image_features import FeatureEncoder
 from researchkit.media.folders import scan_class_folders
 from researchkit.media.images import center_crop, read_image, to_array
@@ -125,7 +125,7 @@ def test_copies_share_a_cache_and_changes_do_not(photos, tmp_path):
 
 def test_deterministic_grey_sequences(photos, tmp_path):
     files = listed(photos).subset([9])
-    cache = latent_cache(files, 4, as_sequence(open_tokenizer("pixels", 1), 4), CacheBuilder(tmp_path))
+    cache = latent_cache(files, 4, SequenceTokenizer(open_tokenizer("pixels", 1), 4), CacheBuilder(tmp_path))
     expected = crop(files.path(0), 4)[..., 0].flip(2).reshape(1, 16) / 127.5 - 1
     np.testing.assert_array_equal(cache.draw(0, np.random.default_rng(0), True), expected)
 
