@@ -14,10 +14,9 @@ import numpy as np
 from skimage.draw import polygon
 from skimage.filters import gaussian
 
-from researchkit.grasp.model.maps import draw_maps
 from researchkit.grasp.metrics import hits
-from researchkit.grasp.model.geometry import angle_error, to_corners, transform
-from researchkit.grasp.model.geometry import letterbox
+from researchkit.grasp.model.geometry import angle_error, letterbox, to_corners, transform
+from researchkit.grasp.model.maps import draw_maps
 
 SHAPE, CANVAS = (480, 640), (416, 416)
 

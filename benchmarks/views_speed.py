@@ -22,11 +22,11 @@ import torch
 from torch.nn import functional as F
 
 from researchkit.core.config import resolve_config
-from researchkit.views.model.blocks import everywhere, view_rule, visible_inputs, window_rule
-from researchkit.views.model.network import Grid
-from researchkit.views.model.cameras import camera_path, cameras_from, pluecker_rays
 from researchkit.views.config import PRESETS, ViewsConfig
 from researchkit.views.inference import Synthesizer, describe
+from researchkit.views.model.blocks import everywhere, view_rule, visible_inputs, window_rule
+from researchkit.views.model.cameras import camera_path, cameras_from, pluecker_rays
+from researchkit.views.model.network import Grid
 from researchkit.views.objective import repaint
 
 SIDE, FRAMES = 64, 6

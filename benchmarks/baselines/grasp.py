@@ -21,10 +21,10 @@ from PIL import Image
 from torch.nn import functional as F
 
 from baselines import Baseline
-from researchkit.grasp.model.maps import reference_losses
 from researchkit.grasp.config import PRESETS
 from researchkit.grasp.labels import open_scene
 from researchkit.grasp.model.geometry import PADDING
+from researchkit.grasp.model.maps import reference_losses
 from researchkit.grasp.tabletop import write_tabletops
 
 HEAD = (

@@ -40,7 +40,7 @@ def _checked(frames: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]
     if size is None:
         raise ValueError("a video needs at least one frame")
 
-# %% ../../nbs/media/07_video.ipynb #d563f0e9
+# %% ../../nbs/media/07_video.ipynb #7882dc95
 def _write_mp4(path: Path, frames: Iterator[NDArray[np.uint8]], fps: float) -> None:
     first = next(frames)
     height, width = first.shape[:2]
@@ -48,7 +48,9 @@ def _write_mp4(path: Path, frames: Iterator[NDArray[np.uint8]], fps: float) -> N
     colours = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}
     with av.open(str(path.absolute()), "w", format="mp4", options=flags) as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, {"crf": "17", "preset": "fast", **colours})
+        # x264's fastest routines give other bytes from one run to the next, on processors with AVX-512.
+        quality = {"crf": "17", "preset": "fast", "x264-params": "cpu-independent=1"}
+        stream = container.add_stream("libx264", rate, quality | colours)
         stream.height = height + height % 2
         stream.width = width + width % 2
         stream.pix_fmt = "yuv420p"

@@ -5,12 +5,8 @@ import sys
 import numpy as np
 import torch
 
-<<<<<<< HEAD
-from researchkit.encoder.model.heads import Margin, PerSlotPartialFC, capped_slot_loss, owned_classes
-=======
 from researchkit.encoder.model.heads import Margin, PerSlotPartialFC, owned_classes
 from researchkit.encoder.objective import capped_slot_loss, sample_loss
->>>>>>> encoder
 from researchkit.engine.runtime.distributed import World, join_world
 
 

@@ -15,10 +15,7 @@ from researchkit.encoder.model.heads import (
     owned_classes,
     sampled_classes,
 )
-<<<<<<< HEAD
-=======
 from researchkit.encoder.objective import sample_loss
->>>>>>> encoder
 
 
 def plain_loss(embeddings, weight, labels, slots, active, margin):

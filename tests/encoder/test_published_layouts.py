@@ -129,3 +129,13 @@ def test_face_records_are_pictures_of_people(tmp_path, labels_of, header_first, 
     assert (report["samples"], report["sets"]["images"]["classes"], report["skipped"]) == (12, 3, [])
     (found,) = find_sets(EncoderConfig(data=(tmp_path,), val_share=0), World())
     assert found.splits["train"].labels.tolist() == [[key // 4] for key in range(12)]
+
+
+def test_a_run_does_not_resume_on_other_training_labels(tmp_path):
+    train, _ = write_actions(tmp_path / "data")
+    flags = "--data", tmp_path / "data/train.txt", "--batch-size", 4, "--val-share", 0, "--out", tmp_path / "run"
+    write_list(tmp_path / "data/train.txt", train)
+    succeed(cli("encoder", "train", *flags, "--steps", 0))
+    write_list(tmp_path / "data/train.txt", [(train[0][0], 2), *train[1:]])
+    refused = cli("encoder", "train", *flags, "--steps", 1)
+    assert refused.status == 2 and "the train data differs in its class numbers" in refused.err

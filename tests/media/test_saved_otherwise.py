@@ -15,12 +15,7 @@ from researchkit.core.config import resolve_config
 from researchkit.core.errors import UserError
 from researchkit.encoder.config import EncoderConfig
 from researchkit.encoder.data.index import find_sets
-<<<<<<< HEAD:tests/media/test_saved_otherwise.py
-from researchkit.encoder.data.listings import Reading, list_data
-=======
 from researchkit.encoder.data.listings import ReadOptions, list_data
-from researchkit.engine.verbs.sweep import plan_sweep
->>>>>>> encoder:tests/files/test_saved_otherwise.py
 from researchkit.engine.runtime.distributed import World
 from researchkit.engine.verbs.sweep import plan_sweep
 from researchkit.grasp.config import GraspConfig

@@ -292,7 +292,7 @@ def open_sets(config: EncoderConfig, world: World, dataset: Any = None) -> list[
     """The data sets of a run, cut down to `limit`, each with its batch size."""
     return _with_batch_sizes(with_limit(find_sets(config, world, dataset), config.limit), config.batch_size)
 
-# %% ../../../nbs/encoder/data/10_index.ipynb #4fab2c03
+# %% ../../../nbs/encoder/data/10_index.ipynb #0bf9dcae
 def identity_of(sets: Sequence[OpenSet], split: str) -> dict[str, Any]:
     """JSON values that tell a split from any other."""
     facts: dict[str, Any] = {
@@ -303,6 +303,7 @@ def identity_of(sets: Sequence[OpenSet], split: str) -> dict[str, Any]:
         samples = one.splits[split]
         own = {**samples.store.identity(samples.rows), "labels": digest_of(samples.labels)}
         if split == "train":
+            own["class numbers"] = own["labels"]  # whose place the setting `labels` takes
             paths = ("data", "val_data", "centres")
             own |= {key: value for key, value in asdict(one.settings).items() if key not in paths}
         facts |= {f"{key} of {one.name}": value for key, value in own.items()}

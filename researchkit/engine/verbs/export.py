@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Writers', 'shareable', 'model_card', 'write_shared', 'export_model', 'write_imported']
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #5d229fba
+# %% ../../../nbs/engine/verbs/37_export.ipynb #430d0a3a
 import ast
 import importlib.util
 import json
@@ -29,7 +29,7 @@ from ..recipe import Conversion, Extras, RecipeClass
 from ..runs.code import file_in, imports_of, own_file, syntax_tree, with_imports
 from ..runs.folder import code_record
 from ..runs.models import StoredModel, model_files, open_model, with_entry
-from ..runs.scores import evaluations, logged_scores, run_of, scores_of
+from ..runs.scores import evaluations, logged_scores, read_metrics, run_of, scores_of
 from ..runs.trained import UNCHECKED_VALIDATION, validation_is_checked
 from ...media.outputs import Output, refuse_inputs
 
@@ -227,9 +227,8 @@ def write_shared(
     writers["README.md"] = lambda path: path.write_bytes(card)
     shared.write(out, Extras(config, writers))
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #58b59e26
+# %% ../../../nbs/engine/verbs/37_export.ipynb #9573dfcb
 def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
-    from researchkit.engine.callbacks.trackers import read_metrics  # which brings fastai, and most verbs do without
 
     settings = dict(stored.report.get("settings", {}))
     scores = list(stored.report.get("scores", []))
