@@ -27,7 +27,7 @@ from researchkit.views.inference import Synthesizer, describe
 from researchkit.views.model.blocks import everywhere, view_rule, visible_inputs, window_rule
 from researchkit.views.model.cameras import camera_path, cameras_from, pluecker_rays
 from researchkit.views.model.network import Grid
-from researchkit.views.objective import repaint
+from researchkit.views.objective import reconstruct
 
 SIDE, FRAMES = 64, 6
 
@@ -112,7 +112,7 @@ def training(preset, rounds):
     optimizer = torch.optim.AdamW(network.parameters(), lr=0, fused=True)
 
     def step(version):
-        loss = F.mse_loss(repaint(version, frames, None, torch.ones(1, FRAMES))[0], frames[:, 1:])
+        loss = F.mse_loss(reconstruct(version, frames, None, torch.ones(1, FRAMES))[0], frames[:, 1:])
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
@@ -136,9 +136,9 @@ def rendering(preset, rounds, views=60):
     found = model.predict(photos(), SIDE)
     path = camera_path(found.cameras, 12)[:views]
 
-    def remembered():
-        memory = model.network.remember(found.frames[None], found.cameras[None])
-        return torch.cat([model.network.render(memory, path[None, n : n + 8]) for n in range(0, views, 8)], 1)
+    def cached_pattern():
+        cache = model.network.prefill(found.frames[None], found.cameras[None])
+        return torch.cat([model.network.render(cache, path[None, n : n + 8]) for n in range(0, views, 8)], 1)
 
     def recomputed():  # with our fast attention, so that only the cache is measured
         together = type(path)(
@@ -147,8 +147,8 @@ def rendering(preset, rounds, views=60):
         lists = ([*range(FRAMES), FRAMES + n] for n in range(views))
         return torch.cat([model.network(found.frames[None], together[rows][None]) for rows in lists], 1)
 
-    torch.testing.assert_close(remembered(), recomputed(), rtol=0, atol=1e-4)
-    return race({"ours": remembered, "recomputed": recomputed}, rounds)["recomputed"]
+    torch.testing.assert_close(cached_pattern(), recomputed(), rtol=0, atol=1e-4)
+    return race({"ours": cached_pattern, "recomputed": recomputed}, rounds)["recomputed"]
 
 
 def peak_megabytes(steps):
@@ -164,12 +164,12 @@ def main():
     torch.set_num_threads(1)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         few, many = pool.map(peak_megabytes, [12, 240], chunksize=1)
-    print(f"peak memory of a fresh process: {few:.0f} MB for 61 views, {many:.0f} MB for 1,201")
+    print(f"peak cache of a fresh process: {few:.0f} MB for 61 views, {many:.0f} MB for 1,201")
     met = many < 1.05 * few
     for preset in options.presets:
         met &= training(preset, options.rounds) >= 1.5
         met &= rendering(preset, min(options.rounds, 3)) >= 4
-    sys.exit(0 if met else "a target was missed: 1.5 × for training, 4 × for rendering, and flat memory")
+    sys.exit(0 if met else "a target was missed: 1.5 × for training, 4 × for rendering, and flat cache")
 
 
 if __name__ == "__main__":

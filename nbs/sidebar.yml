@@ -54,14 +54,14 @@ website:
           - {section: Model, contents: "views/model/*.ipynb"}
           - views/04_config.ipynb
           - {section: Data, contents: "views/data/*.ipynb"}
-          - views/09_discs.ipynb
-          - views/10_metrics.ipynb
-          - views/11_inference.ipynb
-          - views/12_objective.ipynb
+          - views/10_discs.ipynb
+          - views/11_metrics.ipynb
+          - views/12_inference.ipynb
+          - views/13_objective.ipynb
           - {section: Verbs, contents: "views/verbs/*.ipynb"}
           - {section: Original, contents: "views/original/*.ipynb"}
-          - views/18_demo.ipynb
-          - views/19_recipe.ipynb
+          - views/19_demo.ipynb
+          - views/20_recipe.ipynb
       - section: Motion
         contents:
           - motion/00_method.ipynb

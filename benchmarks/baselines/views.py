@@ -23,7 +23,7 @@ from baselines import Baseline
 from researchkit.engine.feeds import Row
 from researchkit.views.config import PRESETS
 from researchkit.views.model.cameras import fit_frames
-from researchkit.views.objective import repaint
+from researchkit.views.objective import reconstruct
 
 SMALL = {
     name: PRESETS["tiny"][name] for name in ("width", "depth", "levels", "state_width", "image_size", "batch_size")
@@ -49,7 +49,7 @@ class RayDer(Baseline):
 
     def clip(self, row: Row) -> torch.Tensor:
         scenes = self.feed.scenes
-        with av.open(scenes.catalogue.location(scenes.rows[row.index])) as container:
+        with av.open(scenes.scene_index.location(scenes.rows[row.index])) as container:
             stream = container.streams.video[0]
             stream.thread_count = 1
             wanted = self.feed.clips.draw(stream.frames, FPS, "random", row.rng("clip")).tolist()
@@ -64,7 +64,7 @@ class RayDer(Baseline):
         return frames, (torch.rand(frames.shape[:2]) >= 0.5).float()
 
     def loss(self, frames, keeps_state) -> torch.Tensor:
-        return F.mse_loss(repaint(self.dense, frames, None, keeps_state)[0], frames[:, 1:])
+        return F.mse_loss(reconstruct(self.dense, frames, None, keeps_state)[0], frames[:, 1:])
 
     def check(self, micro_batch, ours) -> None:
         rows = micro_batch["samples"]

@@ -61,7 +61,7 @@ class ViewsConfig(TrainConfig):
     val_share: Share = 0.1  # of the scenes, held out when the data has no validation split
 
     target_mode: Literal["next", "heldout"] = (
-        "next"  # paint each frame from earlier ones, or the last from the rest
+        "next"  # render each frame from earlier ones, or the last from the rest
     )
     num_input_views: Positive | None = None  # heldout: how many frames are inputs; by default all but one
     state_dropout: Share = 0.5  # the chance that a target's state is zeroed
@@ -146,10 +146,10 @@ class PredictOptions(Settings):
     source: tyro.conf.Positional[tuple[Path, ...]] = ()  # a video, a folder of photos, or the photos
     image_size: tuple[Side, ...] = ()  # the side, or height and width; by default as in training
     max_frames: Positive | None = None  # use this many, evenly spread; by default all photos, or up to 32 frames
-    nearest: Positive | None = None  # paint each stretch from this many nearby views; by default from all
+    nearest: Positive | None = None  # render each stretch from this many nearby views; by default from all
     steps: Frames = 9  # frames of the video from one camera to the next
     fps: Annotated[float, Interval(ge=0.01, le=1000)] = 15.0  # of the video
-    chunk: Positive = 8  # views that are painted at once
+    chunk: Positive = 8  # views that are rendered at once
 
 # %% ../../nbs/views/04_config.ipynb #158243ce
 @dataclass(frozen=True, kw_only=True)
@@ -160,13 +160,13 @@ class EvalOptions(Settings):
     split: Literal["val", "test", "train", "all"] = "val"  # which of the scenes
     limit: Positive | None = None  # score at most this many scenes
     index: Path | None = None  # a JSON file of each scene's context and target frames; it replaces the split
-    inputs: Frames | None = None  # views to paint from; by default one fewer than a training clip has
-    targets: Frames = 1  # views to paint, which lie between the inputs
+    inputs: Frames | None = None  # views to render from; by default one fewer than a training clip has
+    targets: Frames = 1  # views to render, which lie between the inputs
     fps: Amount | None = None  # the rate at which videos are sampled; by default as in training
     image_size: tuple[Side, ...] = ()  # the side, or height and width; by default as in training
     twins: tuple[Path, ...] = ()  # other scenes with the same names and the same camera motion
     lpips: Literal["cached", "download", "never"] = "cached"  # cached: only if VGG-16's weights are on this machine
-    per_sample: Path | None = None  # write each painted view's scores to this CSV file
+    per_sample: Path | None = None  # write each rendered view's scores to this CSV file
     cache_dir: Path | None = None  # for the scenes' lengths
 
 # %% ../../nbs/views/04_config.ipynb #b2e57787

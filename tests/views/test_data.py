@@ -23,7 +23,8 @@ from researchkit.views.data.camera_files import (
     read_transforms,
     true_poses,
 )
-from researchkit.views.data.index import ClipFeed, find_scenes, open_data
+from researchkit.views.data.index import find_scenes, open_data
+from researchkit.views.data.feed import ClipFeed
 from researchkit.views.data.readers import ClipSampler
 from researchkit.views.discs import write_discs
 
@@ -212,10 +213,10 @@ def test_real_cameras_around_an_object_look_at_it(shared, folder):
 
 def test_real_estate_files(shared):
     root = shared / "data/views/restricted"
-    catalogue = find_scenes([root / "re10k"])
-    for row in range(len(catalogue)):
-        rows = np.loadtxt(catalogue.scenes.path(row).with_suffix(".txt"), skiprows=1)
-        product = rows[:, 7:].reshape(-1, 3, 4) @ true_poses(catalogue.open(row))
+    scene_index = find_scenes([root / "re10k"])
+    for row in range(len(scene_index)):
+        rows = np.loadtxt(scene_index.scenes.path(row).with_suffix(".txt"), skiprows=1)
+        product = rows[:, 7:].reshape(-1, 3, 4) @ true_poses(scene_index.open(row))
         np.testing.assert_allclose(product, np.broadcast_to(np.eye(4)[:3], product.shape), atol=1e-5)
     path = root / "re10k_evaluation_index_excerpt.json"
     entries = {name: entry for name, entry in json.loads(path.read_text()).items() if entry}

@@ -16,7 +16,7 @@ from researchkit.views.metrics import pose_accuracy, pose_errors
 from researchkit.views.model import network as network_module
 from researchkit.views.model.blocks import Rotary, grid_positions, view_rule, visible_inputs, window_rule
 from researchkit.views.model.cameras import Cameras, cameras_from, fit_frames, interpolate, pluecker_rays
-from researchkit.views.objective import repaint
+from researchkit.views.objective import reconstruct
 
 pytestmark = pytest.mark.golden
 
@@ -85,7 +85,7 @@ def test_cameras_and_states(network, arrays, clip, prefix):
 def test_renders(network, arrays, name, heldout, state):
     frames = frames_of(arrays, name[0])
     inputs = frames.shape[1] - arrays[name].shape[1] if heldout else None
-    close(repaint(network, frames, inputs, torch.ones(frames.shape[:2]) if state else None)[0], arrays[name], 1e-4)
+    close(reconstruct(network, frames, inputs, torch.ones(frames.shape[:2]) if state else None)[0], arrays[name], 1e-4)
 
 
 def test_the_originals_heldout_differs_only_by_its_mask(network, arrays, monkeypatch):
@@ -94,7 +94,7 @@ def test_the_originals_heldout_differs_only_by_its_mask(network, arrays, monkeyp
     )
     frames, expected = frames_of(arrays, "b"), arrays["b_heldout_reference"]
     close(
-        repaint(network, frames, frames.shape[1] - expected.shape[1], torch.ones(frames.shape[:2]))[0],
+        reconstruct(network, frames, frames.shape[1] - expected.shape[1], torch.ones(frames.shape[:2]))[0],
         expected,
         1e-4,
     )
@@ -102,8 +102,8 @@ def test_the_originals_heldout_differs_only_by_its_mask(network, arrays, monkeyp
 
 def test_novel_views_from_memory(network, arrays):
     frames = frames_of(arrays, "a")
-    memory = network.remember(frames, network.estimate(frames)[0])
-    close(network.render(memory, stored_cameras(arrays, "a_novel_")), arrays["a_novel"], 1e-4)
+    cache = network.prefill(frames, network.estimate(frames)[0])
+    close(network.render(cache, stored_cameras(arrays, "a_novel_")), arrays["a_novel"], 1e-4)
 
 
 def test_each_stage_of_the_trace(network, arrays):
@@ -113,7 +113,7 @@ def test_each_stage_of_the_trace(network, arrays):
     stages |= {f"mid{n}": layer for n, layer in enumerate(backbone.mid_level)}
     for name, module in stages.items():
         module.register_forward_hook(lambda _, given, result, name=name: seen.update({name: result}))
-    repaint(network, frames, None, torch.ones(frames.shape[:2]))
+    reconstruct(network, frames, None, torch.ones(frames.shape[:2]))
     for name, ours in seen.items():
         theirs = arrays[f"a_trace_{name}"][:, -ours.shape[1] :]  # the last stages skip the inputs
         if ours.ndim == 4:
@@ -124,8 +124,8 @@ def test_each_stage_of_the_trace(network, arrays):
 
 def test_first_gradients(network, arrays, golden):
     expected, frames = golden("tiny_training.npz"), frames_of(arrays, "b")
-    painted, _ = repaint(network.requires_grad_(), frames, None, torch.ones(frames.shape[:2]))
-    (painted - frames[:, 1:]).square().mean().backward()
+    rendered, _ = reconstruct(network.requires_grad_(), frames, None, torch.ones(frames.shape[:2]))
+    (rendered - frames[:, 1:]).square().mean().backward()
     gradients = {name: weight.grad for name, weight in network.named_parameters()}
     assert set(gradients) == set(expected["grad_names"])
     close([gradients[name].norm() for name in expected["grad_names"]], expected["grad_norms"], 1e-6, 1e-3)

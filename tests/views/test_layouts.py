@@ -12,8 +12,8 @@ from researchkit.views.data.index import find_scenes
 
 
 def scenes_in(*paths):
-    catalogue = find_scenes(paths)
-    return {catalogue.scenes.name(row): len(catalogue.open(row)) for row in range(len(catalogue))}
+    scene_index = find_scenes(paths)
+    return {scene_index.scenes.name(row): len(scene_index.open(row)) for row in range(len(scene_index))}
 
 
 def left_out(root):

@@ -14,7 +14,7 @@ from researchkit.views.discs import disc_clip
 from researchkit.views.model import blocks as attention
 from researchkit.views.model.blocks import across_views, view_rule, visible_inputs, within_windows
 from researchkit.views.model.cameras import Cameras
-from researchkit.views.objective import repaint
+from researchkit.views.objective import reconstruct
 
 CPU = torch.device("cpu")
 
@@ -158,7 +158,7 @@ def test_what_reaches_each_target(shaken, clip, inputs):
     cameras, state = shaken.network.estimate(clip)
 
     def paint(frames=clip, cameras=cameras, state=state):
-        return repaint(Pinned(shaken.network, cameras, state), frames, inputs, torch.ones(1, 5))[0]
+        return reconstruct(Pinned(shaken.network, cameras, state), frames, inputs, torch.ones(1, 5))[0]
 
     usual, targets = paint(), range(inputs or 1, 5)
 
@@ -185,9 +185,9 @@ def test_cached_rendering_equals_uncached(shaken, inputs, chunk):
     frames = torch.randn(2, inputs + 7, 16, 40, 3, generator=torch.Generator().manual_seed(2))
     network = shaken.network
     cameras, state = network.estimate(frames)
-    memory = network.remember(frames[:, :inputs], cameras[:, :inputs])
+    cache = network.prefill(frames[:, :inputs], cameras[:, :inputs])
     parts = [slice(start, start + chunk) for start in range(inputs, inputs + 7, chunk)]
-    cached = torch.cat([network.render(memory, cameras[:, part], state[:, part]) for part in parts], 1)
+    cached = torch.cat([network.render(cache, cameras[:, part], state[:, part]) for part in parts], 1)
     torch.testing.assert_close(cached, network(frames[:, :inputs], cameras, state[:, inputs:]), atol=2e-5, rtol=0)
 
 
@@ -195,14 +195,14 @@ def test_discarded_work_is_never_done(shaken, clip):
     network, calls = copy.deepcopy(shaken.network), []
     for layer in (network.backbone.mid_level[-1].ff, network.backbone.up_levels[0][0].ff):
         layer.register_forward_hook(lambda _, given, result: calls.append(tuple(result.shape[1:3])))
-    repaint(network, clip, 3)
+    reconstruct(network, clip, 3)
     assert calls == [(5, 1), (2, 2 * 5 + 1), (2, 4 * 10)]  # five registers; then the two targets only
 
 
 def test_a_negative_attention_scale_is_harmless(shaken, clip):
     network = copy.deepcopy(shaken.network)
     network.backbone.mid_level[0].global_attn.scale.data.fill_(-1)
-    assert repaint(network, clip)[0].isfinite().all()
+    assert reconstruct(network, clip)[0].isfinite().all()
 
 
 @torch.no_grad()
@@ -217,7 +217,7 @@ def test_a_gpu_agrees_with_the_cpu(shaken, clip, device):
     gradients = []
     for place in ("cpu", device):
         network = copy.deepcopy(shaken.network).to(place)
-        repaint(network, clip.to(place), None, torch.ones(1, 5, device=place))[0].square().mean().backward()
+        reconstruct(network, clip.to(place), None, torch.ones(1, 5, device=place))[0].square().mean().backward()
         gradients.append({name: weight.grad.cpu() for name, weight in network.named_parameters()})
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-2)
 

@@ -130,12 +130,12 @@ def test_eval_scores_the_frames_that_an_index_names(model_folder, shaken, discs,
     with torch.no_grad():
         frames = torch.tensor(photos * 2 - 1).float()[None]
         cameras, state = shaken.network.estimate(frames)
-        memory = shaken.network.remember(frames[:, :2], cameras[:, :2])
+        cache = shaken.network.prefill(frames[:, :2], cameras[:, :2])
         for name, given in {"psnr": None, "psnr_with_state": state[:, 2:]}.items():
-            painted = (
-                shaken.network.render(memory, cameras[:, 2:], given)[0].clamp(-1, 1).double().numpy() / 2 + 0.5
+            rendered = (
+                shaken.network.render(cache, cameras[:, 2:], given)[0].clamp(-1, 1).double().numpy() / 2 + 0.5
             )
-            expected = list(map(peak_signal_noise_ratio, photos[2:], painted))
+            expected = list(map(peak_signal_noise_ratio, photos[2:], rendered))
             assert facts[name] == pytest.approx(np.mean(expected), abs=1e-3)
             rows = csv.DictReader((tmp_path / "views.csv").read_text().splitlines())
             assert [float(row[name]) for row in rows] == pytest.approx(expected, abs=1e-3)

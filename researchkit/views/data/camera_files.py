@@ -186,7 +186,7 @@ class _Source(NamedTuple):
 
 
 def _sources(photos: Sequence[Path]) -> Iterator[_Source]:
-    """Those that may describe some photos, the nearest first."""
+    """The camera files that may describe some photos, the nearest first."""
     folder = Path(os.path.abspath(photos[0].parent))
     beside = {composed(entry.name).casefold(): Path(entry) for entry in entries_of(folder)}
     projections = (composed(f"{photo.stem}_p.txt").casefold() for photo in photos)
@@ -212,7 +212,7 @@ def _stem(name: str) -> str:
 
 
 def _any_size(folders: _Folders) -> _Folders:
-    """With one name for `images`, `images_4` and their like."""
+    """A path in which `images`, `images_4` and their like have one name."""
     return tuple("images" if names_frames(name) else name for name in folders)
 
 # %% ../../../nbs/views/data/07_camera_files.ipynb #e4c72e2b
@@ -398,7 +398,8 @@ def _are_frames(values: Any) -> bool:
 # %% ../../../nbs/views/data/07_camera_files.ipynb #18648afa
 def read_index(path: Path) -> dict[str, tuple[list[int], list[int]]]:
     """The context and the target frames of each scene that has some."""
-    content, chosen = read_json(path), {}
+    content = read_json(path)
+    chosen = {}
     if not isinstance(content, dict):
         raise UserError(f"{path} should map each scene's name to its context and target frames")
     for name, entry in content.items():
