@@ -103,12 +103,14 @@ def _parameters(recipe: Recipe[Any]) -> list[dict[str, Any]]:
         for name, parameter in wrapper.named_parameters()
     ]
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #937098f5
-def _draw_field(one: _Field, top: Any, bottom: Any) -> None:
-    array = np.asarray(one.array)
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #efc73d98
+def _draw_field(shown: _Field, top: Any, bottom: Any) -> None:
+    array = np.asarray(shown.array)
     values = array.ravel()[:: 1 + array.size // 10**5].astype(float)
-    flags = [f for f in ("nan", "inf") if field.row[f]]
-    title = f"{short_text(one.row['name'], 28)}\n{one.row['type']} {one.row['shape']} {' '.join(flags).upper()}"
+    flags = [f for f in ("nan", "inf") if shown.row[f]]
+    title = (
+        f"{short_text(shown.row['name'], 28)}\n{shown.row['type']} {shown.row['shape']} {' '.join(flags).upper()}"
+    )
     top.set_title(title, size=8, color="red" if flags else "black", parse_math=False)
     finite = values[np.isfinite(values)].clip(-1e9, 1e9)
     if len(finite):
