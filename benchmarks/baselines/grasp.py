@@ -24,7 +24,7 @@ from baselines import Baseline
 from researchkit.grasp.config import PRESETS
 from researchkit.grasp.labels import open_scene
 from researchkit.grasp.model.geometry import PADDING
-from researchkit.grasp.model.maps import reference_losses
+from researchkit.grasp.objective import reference_losses
 from researchkit.grasp.tabletop import write_tabletops
 
 HEAD = (
@@ -62,7 +62,7 @@ class Crog(Baseline):
         return torch.from_numpy(np.array(canvas))
 
     def sample(self, index: int) -> tuple:
-        label = self.feed.catalogue.label(int(self.feed.rows[index]))
+        label = self.feed.labels.label(int(self.feed.rows[index]))
         image = (
             self.letterboxed(Image.open(label.image), Image.Resampling.BICUBIC, PADDING).permute(2, 0, 1).float()
         )
@@ -99,14 +99,14 @@ class Crog(Baseline):
 
     def check(self, micro_batch, ours) -> None:
         self.network.eval()
-        rows, coding = micro_batch["samples"], replace(self.feed.coding, reference=True)
+        rows, coder = micro_batch["samples"], replace(self.feed.coder, reference=True)
         raw = self.ours(rows["image"], rows["sentences"], rows["owners"])
         torch.testing.assert_close(
             self.outputs(rows["image"], rows["sentences"]), raw, rtol=0, atol=1e-3 * raw.std()
         )
-        scenes = [open_scene(self.feed.catalogue.label(int(self.feed.rows[index]))) for index in rows["index"]]
+        scenes = [open_scene(self.feed.labels.label(int(self.feed.rows[index]))) for index in rows["index"]]
         maps = torch.from_numpy(
-            np.stack([coding.targets(one.targets[0], coding.frame(one.image.size)) for one in scenes])
+            np.stack([coder.targets(one.targets[0], coder.frame(one.image.size)) for one in scenes])
         )
         expected = sum(term.mean() for term in reference_losses(raw, maps, maps[:, 1]).values())
         torch.testing.assert_close(self.loss(*self.read(rows["index"])), expected, rtol=0.01, atol=0)

@@ -27,7 +27,7 @@ from .model.masks import Flags, Regions, parse_drawing, regions_of, same_proport
 from ..media.images import open_image, read_image
 from ..media.weights import unpickle_plain
 
-# %% ../../nbs/grasp/07_labels.ipynb #858ba476
+# %% ../../nbs/grasp/07_labels.ipynb #0d4104e5
 class Member(NamedTuple):
     """A file inside a shard."""
 
@@ -35,7 +35,7 @@ class Member(NamedTuple):
     data: bytes
 
     def read_bytes(self) -> bytes:
-        """As for a path."""
+        """The file's contents, as `Path.read_bytes` gives them."""
         return self.data
 
     def __str__(self) -> str:
@@ -158,7 +158,7 @@ def read_mask(mask: File | Image.Image | list[list[float]], size: Size, value: i
         return drawn
     return _as_mask(stored_regions(mask, value).inside, size, mask)
 
-# %% ../../nbs/grasp/07_labels.ipynb #bfb57224
+# %% ../../nbs/grasp/07_labels.ipynb #6e30f0a8
 def read_depth(
     depth: File | Image.Image | NDArray[Any],
     size: Size,
@@ -168,7 +168,8 @@ def read_depth(
     """Depth in metres, in mode "F", with 0 where it is unknown."""
     in_memory = isinstance(depth, Image.Image | np.ndarray)
     values = np.asarray(depth) if isinstance(depth, Image.Image | np.ndarray) else read_array(depth)
-    with reading(name := "the depth map" if in_memory else depth, "a depth map"):
+    name = "the depth map" if in_memory else depth
+    with reading(name, "a depth map"):
         if values.ndim == 3 and values.shape[2] != 1:
             raise Unreadable(name, "it is a colour picture; give the measured depth, as a 16-bit PNG, TIFF or .npy")
         metres = values.reshape(values.shape[:2]) * (scale or (1.0 if values.dtype.kind == "f" else 0.001))

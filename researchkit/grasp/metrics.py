@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from .model.geometry import Floats, Target, angle_error, iou
 from .model.maps import Frame, Maps, Peaks, TargetCoder, crog_iou, lgd_iou, resample
 
-# %% ../../nbs/grasp/14_metrics.ipynb #888a77f5
+# %% ../../nbs/grasp/14_metrics.ipynb #5d996ca1
 @dataclass(frozen=True)
 class Protocol:
     """The rules of a score."""
 
-    painted: Callable[[Floats, Floats], float] | None = None  # the overlap of one pair; by default exact
+    raster_overlap: Callable[[Floats, Floats], float] | None = None  # the overlap of one pair; by default exact
     mirrors_pass: bool = False
     resizes_labels: bool = False
     thickens_masks: bool = False
@@ -29,7 +29,13 @@ class Protocol:
 
 PROTOCOLS = {
     "exact": Protocol(),
-    "crog": Protocol(crog_iou, True, True, True, Peaks(distance=2, threshold=0.4, jaw=20, widest=100)),
+    "crog": Protocol(
+        crog_iou,
+        mirrors_pass=True,
+        resizes_labels=True,
+        thickens_masks=True,
+        peaks=Peaks(distance=2, threshold=0.4, jaw=20, widest=100),
+    ),
     "lgd": Protocol(lgd_iou, peaks=Peaks(distance=20, threshold=0.2, jaw=None)),
 }
 
@@ -40,7 +46,7 @@ def angles_agree(first: Floats, second: Floats, mirrors_pass: bool = False) -> N
         return (np.abs(first - second) <= 30) | (np.abs(first + second) <= 30)
     return angle_error(first, second) <= 30
 
-# %% ../../nbs/grasp/14_metrics.ipynb #46ab2997
+# %% ../../nbs/grasp/14_metrics.ipynb #23c3adda
 def hits(predicted: Floats, true: Floats, protocol: Protocol = PROTOCOLS["exact"]) -> NDArray[np.bool_]:
     """For each of the `predicted` grasps [K, 5 or more], whether it matches one of the `true` ones [N, 5]."""
     if protocol.resizes_labels:
@@ -50,9 +56,9 @@ def hits(predicted: Floats, true: Floats, protocol: Protocol = PROTOCOLS["exact"
     near = np.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]) < reach
     ours, theirs = np.nonzero(near & angles_agree(a[..., 4], b[..., 4], protocol.mirrors_pass))
     found = np.zeros(len(predicted), bool)
-    if protocol.painted:
+    if protocol.raster_overlap:
         for k, n in zip(ours, theirs, strict=True):
-            found[k] = found[k] or protocol.painted(predicted[k, :5], true[n]) > 0.25
+            found[k] = found[k] or protocol.raster_overlap(predicted[k, :5], true[n]) > 0.25
     elif len(ours):
         found[ours[iou(predicted[ours, :5], true[theirs]) > 0.25]] = True
     return found
@@ -62,33 +68,33 @@ def thickened(boxed: Maps, frame: Frame) -> NDArray[np.bool_]:
     """A letterboxed mask [H, W] back on the photo, as CROG counts it."""
     return np.asarray(np.abs(resample(boxed[None], np.linalg.inv(frame.matrix), frame.photo, "bicubic")[0]) > 1e-5)
 
-# %% ../../nbs/grasp/14_metrics.ipynb #6492edb1
+# %% ../../nbs/grasp/14_metrics.ipynb #3b539907
 def mask_scores(predicted: NDArray[np.bool_], true: NDArray[np.bool_]) -> dict[str, float]:
     """The IoU of two masks, and which of the thresholds it passes."""
     overlap = int(np.count_nonzero(predicted & true)) / max(int(np.count_nonzero(predicted | true)), 1)
     return {"mask_iou": float(overlap)} | {
-        f"pr{share}": float(overlap > share / 100) for share in range(50, 100, 10)
+        f"pr{percent}": float(overlap > percent / 100) for percent in range(50, 100, 10)
     }
 
-# %% ../../nbs/grasp/14_metrics.ipynb #e3d9eb4a
+# %% ../../nbs/grasp/14_metrics.ipynb #15591dd5
 def score_question(
     raw: Maps,  # the network's outputs, [5, h, w]
     target: Target,
     frame: Frame,
-    coding: TargetCoder,
+    coder: TargetCoder,
     outputs: str,  # which of them mean anything: both, grasps or mask
     protocol: Protocol = PROTOCOLS["exact"],
 ) -> dict[str, float]:
     """`j1` and `j5` if the model gives grasps; `mask_iou` and `pr50` to `pr90` if it and the target have masks."""
     scores: dict[str, float] = {}
     if outputs != "mask":
-        found = hits(coding.grasps(raw, frame, 5, protocol.peaks), target.grasps, protocol)
+        found = hits(coder.grasps(raw, frame, 5, protocol.peaks), target.grasps, protocol)
         scores |= {"j1": float(found[:1].any()), "j5": float(found.any())}
     if outputs != "grasps" and target.mask:
         true = np.asarray(target.mask) > 127
         if protocol.thickens_masks:
             true = thickened(np.rint(resample([255 * true], frame.matrix, frame.canvas))[0], frame)
-        predicted = coding.mask(raw, frame)
+        predicted = coder.mask(raw, frame)
         if target.ignored:
             scored = np.asarray(target.ignored) <= 127
             predicted = predicted & scored

@@ -37,7 +37,8 @@ def _drawn(boxes: list[tuple[int, int, int, int]], matrix: np.ndarray, size: Siz
 # %% ../../nbs/grasp/13_tabletop.ipynb #07580cbb
 def _placements(rng: np.random.Generator, count: int, size: Size) -> list[np.ndarray]:
     """Matrices that put up to `count` tools on the table, clear of one another."""
-    unit, centres = min(size[0] / 224, size[1] / 112), list[np.ndarray]()
+    unit = min(size[0] / 224, size[1] / 112)
+    centres = list[np.ndarray]()
     for centre in rng.uniform(36 * unit, np.subtract(size, 36 * unit), (100, 2)):
         if len(centres) < count and all(np.linalg.norm(centre - other) > 70 * unit for other in centres):
             centres.append(centre)
@@ -45,16 +46,18 @@ def _placements(rng: np.random.Generator, count: int, size: Size) -> list[np.nda
     moves = (np.array([[z.real, -z.imag, 0], [z.imag, z.real, 0], [0, 0, 1]]) for z in turns)
     return [shift(*centre) @ move for centre, move in zip(centres, moves, strict=True)]
 
-# %% ../../nbs/grasp/13_tabletop.ipynb #ced9b692
+# %% ../../nbs/grasp/13_tabletop.ipynb #e99bf3d3
 def tabletop(rng: np.random.Generator, objects: int = 3, size: Size = (224, 160)) -> Scene:
     """A table with up to `objects` different tools."""
     shades = rng.uniform(165, 225) + rng.uniform(-8, 8, 3) + rng.uniform(-14, 14, (2, 3, 1))
     image = Image.fromarray(shades.astype(np.uint8)).resize(size, Image.Resampling.BILINEAR)
-    depth, targets = np.full(size[::-1], 0.8, np.float32), []
+    depth = np.full(size[::-1], 0.8, np.float32)
+    targets = []
     names = [(colour, tool) for colour in COLOURS for tool in _TOOLS]
     for number, matrix in zip(rng.permutation(len(names)), _placements(rng, objects, size), strict=False):
         colour, tool = names[number]
-        mask, (x, _, length, thickness) = _drawn(_TOOLS[tool], matrix, size), _TOOLS[tool][0]
+        mask = _drawn(_TOOLS[tool], matrix, size)
+        x, _, length, thickness = _TOOLS[tool][0]
         image.paste(_STEEL, mask=mask)
         image.paste(COLOURS[colour], mask=_drawn(_TOOLS[tool][:1], matrix, size))
         depth[np.asarray(mask) > 127] = 0.77
@@ -75,7 +78,8 @@ def write_tabletops(folder: Path, scenes: int, objects: int = 3, size: Size = (2
     with output.writing() as partial:
         rows = []
         for number in range(scenes):
-            scene, name = tabletop(keyed_rng(0, "tabletop", number), objects, size), f"{number:04d}"
+            scene = tabletop(keyed_rng(0, "tabletop", number), objects, size)
+            name = f"{number:04d}"
             scene.image.save(partial / f"{name}.png")
             Image.fromarray(np.rint(np.asarray(scene.depth) * 1000).astype(np.uint16)).save(
                 partial / f"{name}_depth.png"

@@ -23,7 +23,7 @@ from researchkit.grasp.model.geometry import (
     to_corners,
     warp,
 )
-from researchkit.grasp.model.maps import TargetCoder, draw_maps, find_peaks, painted
+from researchkit.grasp.model.maps import TargetCoder, draw_maps, find_peaks, rasterise
 from researchkit.grasp.tabletop import tabletop
 
 
@@ -64,16 +64,16 @@ def test_painting_and_peaks_agree_with_scikit_image():
     for corners in to_corners(rng.uniform([0, 0, 1, 1, -90], [50, 40, 40, 20, 90], (100, 5))):
         for points in (corners, np.trunc(corners)):
             theirs = polygon(points[:, 1], points[:, 0], (40, 50))
-            assert set(zip(*painted(points, (50, 40)), strict=True)) == set(zip(*theirs, strict=True))
+            assert set(zip(*rasterise(points, (50, 40)), strict=True)) == set(zip(*theirs, strict=True))
     for distance in (2, 20):
         quality = rng.random((90, 120), np.float32)
         expected = peak_local_max(quality, min_distance=distance, threshold_abs=0.4, num_peaks=5)
         np.testing.assert_array_equal(find_peaks(quality, 5, distance, 0.4, distance), expected)
 
 
-def perfect(coding, target, frame):
+def perfect(coder, target, frame):
     """The raw outputs that mean exactly the targets."""
-    raw = coding.targets(target, frame)
+    raw = coder.targets(target, frame)
     chance = raw[:2].clip(1e-6, 1 - 1e-6)
     return np.concatenate([np.log(chance / (1 - chance)) + 3, raw[2:]])
 
@@ -83,20 +83,20 @@ def test_perfect_maps_decode_to_a_correct_grasp(photo, count, seed):
     unit = max(photo) / 640
     low, high = [8, 8, 25 * unit, 20 * unit, -90], [photo[0] - 8, photo[1] - 8, 200 * unit, 20 * unit, 90]
     grasps = np.random.default_rng(seed).uniform(low, high, (count, 5))
-    coding = TargetCoder(416, square=bool(seed % 2), jaw=13)
-    frame = coding.frame(photo)
-    found = coding.grasps(perfect(coding, Target("it", grasps), frame), frame, 5)
+    coder = TargetCoder(416, square=bool(seed % 2), jaw=13)
+    frame = coder.frame(photo)
+    found = coder.grasps(perfect(coder, Target("it", grasps), frame), frame, 5)
     assert hits(found, grasps)[0] and iou(found[0, :5], grasps).max() > 0.6
     assert (np.diff(found[:, 5]) <= 0).all()
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_perfect_maps_score_under_every_protocol(protocol):
-    scene, coding = tabletop(np.random.default_rng(0), size=(448, 320)), TargetCoder(416, jaw=18)
-    frame = coding.frame(scene.image.size)
-    own, other = (perfect(coding, target, frame) for target in scene.targets[:2])
+    scene, coder = tabletop(np.random.default_rng(0), size=(448, 320)), TargetCoder(416, jaw=18)
+    frame = coder.frame(scene.image.size)
+    own, other = (perfect(coder, target, frame) for target in scene.targets[:2])
     right, wrong = (
-        score_question(raw, scene.targets[0], frame, coding, "both", PROTOCOLS[protocol]) for raw in (own, other)
+        score_question(raw, scene.targets[0], frame, coder, "both", PROTOCOLS[protocol]) for raw in (own, other)
     )
     assert right["j1"] == 1 and right["mask_iou"] > 0.8 and wrong["j5"] == wrong["mask_iou"] == 0
 
@@ -112,7 +112,7 @@ def test_augmentation_moves_rectangles_with_the_pixels(seed):
     scene = Scene(mask.convert("RGB"), (Target("the bar", grasp, mask),), mask.convert("F"))
     moved = augmented(scene, (192, 128), Augmentation(True, 180, 0.3), np.random.default_rng(seed))
     expected = np.zeros((128, 192), bool)
-    expected[painted(to_corners(moved.targets[0].grasps[0]), (192, 128))] = True
+    expected[rasterise(to_corners(moved.targets[0].grasps[0]), (192, 128))] = True
     for picture in (moved.image.getchannel(2), moved.targets[0].mask, moved.depth):
         found = np.asarray(picture) > 127
         assert (found & expected).sum() / (found | expected).sum() > 0.85

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from researchkit.grasp.config import GraspConfig, ImportOptions
 from researchkit.grasp.data.formats import from_anything_rows
-from researchkit.grasp.data.index import Catalogue, bucket, training_data
+from researchkit.grasp.data.index import LabelIndex, bucket, training_data
 from researchkit.grasp.data.readers import Entries, Entry, Source, from_ocid_corners, parse_cornell, parse_jacquard
 from researchkit.grasp.data.shards import sample_id
 from researchkit.grasp.labels import checked_label
@@ -25,11 +25,11 @@ from researchkit.grasp.model.maps import (
     find_peaks,
     grasps_at,
     lgd_iou,
-    paint_maps,
-    reference_losses,
+    raster_maps,
     reference_maps,
 )
 from researchkit.grasp.model.network import GraspNetwork
+from researchkit.grasp.objective import reference_losses
 from researchkit.grasp.original.weights import import_model
 
 pytestmark = pytest.mark.golden
@@ -70,7 +70,7 @@ def test_target_maps(golden):
     arrays = golden("target_maps.npz")
     for case in cases(arrays, ".rects"):
         height, width, factor = arrays[f"{case}.hwf"]
-        maps = paint_maps(arrays[f"{case}.rects"], (int(width), int(height)), factor).astype(int)
+        maps = raster_maps(arrays[f"{case}.rects"], (int(width), int(height)), factor).astype(int)
         for ours, name, tolerance in zip(maps, ("pos", "qua", "ang", "wid"), (0, 1, 0, 1), strict=True):
             close(ours, arrays[f"{case}.{name}"], atol=tolerance, rtol=0, err_msg=f"{case}.{name}")
 
@@ -78,20 +78,20 @@ def test_target_maps(golden):
 def test_letterbox(golden):
     arrays = golden("target_maps.npz")
     box = {name.removeprefix("letterbox."): value for name, value in arrays.items()}
-    image, coding = Image.fromarray(box["image_in"]), TargetCoder(box["image"].shape[-1], reference=True)
-    frame = coding.frame(image.size)
+    image, coder = Image.fromarray(box["image_in"]), TargetCoder(box["image"].shape[-1], reference=True)
+    frame = coder.frame(image.size)
     close(frame.matrix[:2], box["matrix"], atol=1e-6)
     close(np.linalg.inv(frame.matrix)[:2], box["inverse"], atol=1e-6)
     with torch.device("cpu"):
         mean, std = GraspNetwork(
             GraspConfig(outputs="both", **GraspConfig.small_network).to_dict()
         ).pixel_range.numpy()
-    close((coding.inputs(Scene(image), frame)["image"] - mean) / std, box["image"], atol=0.05)
+    close((coder.inputs(Scene(image), frame)["image"] - mean) / std, box["image"], atol=0.05)
     maps = reference_maps(arrays["overlap.rects"], image.size, frame.canvas, arrays["overlap.hwf"][2])
     close(maps[[0, 3]], [box["qua"], box["wid"]], atol=2 / 255 + 1e-6)
     assert np.mean(np.abs(maps[1:3] - [box["sin"], box["cos"]]) > 0.04) < 0.01  # only on the rectangles' edges
     mask = Image.fromarray(np.uint8(box["mask_in"] > 0) * 255)
-    close(coding.targets(Target("", arrays["overlap.rects"], mask), frame)[0], box["mask"][::4, ::4], atol=2 / 255)
+    close(coder.targets(Target("", arrays["overlap.rects"], mask), frame)[0], box["mask"][::4, ::4], atol=2 / 255)
 
 
 def test_decoding(golden):
@@ -105,17 +105,17 @@ def test_decoding(golden):
 
 def test_the_whole_test_loop(golden):
     arrays, protocol = golden("decode.npz"), PROTOCOLS["crog"]
-    coding = TargetCoder(arrays["pipeline.true_mask"].shape[-1], reference=True)
-    frame = coding.frame((160, 120))  # the README's size; no array records it
+    coder = TargetCoder(arrays["pipeline.true_mask"].shape[-1], reference=True)
+    frame = coder.frame((160, 120))  # the README's size; no array records it
     found, scores = [], []
     for raw, mask, true, top5 in zip(
         *(arrays[f"pipeline.{name}"] for name in ("raw", "true_mask", "true_grasps", "top5")), strict=True
     ):
-        grasps = coding.grasps(raw, frame, 5, protocol.peaks)
+        grasps = coder.grasps(raw, frame, 5, protocol.peaks)
         same_rectangles(grasps, top5, 1, 1, 2)
         hit = hits(grasps, true.astype(float), protocol)
         found.append([hit[0], hit.any()])
-        scores.append(list(mask_scores(coding.mask(raw, frame), thickened(mask, frame)).values()))
+        scores.append(list(mask_scores(coder.mask(raw, frame), thickened(mask, frame)).values()))
     close(np.mean(found, 0), arrays["pipeline.j"], atol=1e-6)
     close(np.mean(scores, 0)[0], arrays["pipeline.mask_iou"], atol=0.01)
     close(np.mean(scores, 0)[1:], arrays["pipeline.pr"], atol=1e-6)
@@ -174,7 +174,7 @@ def test_the_originals_split(golden):
     assert all(bucket(sample_id(one["sample"])) == one["bucket"] for one in given["without_id"])
     entries = Entries([Entry(one["sample_id"], one["sample_id"].split("_")[0]) for one in given["ids"]])
     splits = training_data(
-        Catalogue([Source("ids", entries, None)], []), None, GraspConfig(split_by="reference")
+        LabelIndex([Source("ids", entries, None)], []), None, GraspConfig(split_by="reference")
     ).splits
     assert splits["val"].tolist() == [row for row, one in enumerate(given["ids"]) if one["val_at_10"]]
 
@@ -192,7 +192,7 @@ def test_the_originals_split_leaks_as_much_and_ours_never(golden):
             (scene, o, p) for scene, count in enumerate(objects) for o in range(count) for p in range(int(parts))
         ]
         entries = Entries([Entry(f"{scene:064x}_{o}_{p}", f"{scene:064x}") for scene, o, p in ids])
-        catalogue, scenes = Catalogue([Source("ids", entries, None)], []), np.array(ids)[:, 0]
+        catalogue, scenes = LabelIndex([Source("ids", entries, None)], []), np.array(ids)[:, 0]
         for rule, leak in {"scene": 0, "reference": counts["also_in_train"] / counts["val_images"]}.items():
             splits = training_data(catalogue, None, GraspConfig(split_by=rule)).splits
             train, val = (set(scenes[splits[name]]) for name in ("train", "val"))

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from support import cli, succeed
 
 from researchkit.core.errors import UserError
-from researchkit.grasp.config import Reading
-from researchkit.grasp.data.index import open_catalogue
+from researchkit.grasp.config import ReadOptions
+from researchkit.grasp.data.index import open_labels
 from researchkit.grasp.labels import NO_LANGUAGE, open_scene
 
 CORNERS = [[20, 30], [79, 30], [79, 69], [20, 69]]  # 2,400 pixels
@@ -50,7 +50,7 @@ def write_table(folder, *rows):
 
 
 def targets(folder):
-    catalogue = pickle.loads(pickle.dumps(open_catalogue([folder], Reading())))
+    catalogue = pickle.loads(pickle.dumps(open_labels([folder], ReadOptions())))
     assert not catalogue.skipped
     return [open_scene(catalogue.label(row)).targets[0] for row in range(len(catalogue))]
 

@@ -13,12 +13,13 @@ from support import cli, succeed
 
 import researchkit as rk
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.grasp.config import Reading
-from researchkit.grasp.data.index import misread_masks, open_catalogue
+from researchkit.grasp.config import ReadOptions
+from researchkit.grasp.data.index import misread_masks, open_labels
 from researchkit.grasp.labels import Member, open_scene, stored_regions
 from researchkit.grasp.metrics import score_question
 from researchkit.grasp.model.geometry import Target
-from researchkit.grasp.model.maps import TargetCoder, grasp_losses, reference_losses
+from researchkit.grasp.model.maps import TargetCoder
+from researchkit.grasp.objective import grasp_losses, reference_losses
 from researchkit.grasp.recipe import Grasp
 
 SIZE = (150, 110)
@@ -171,7 +172,7 @@ CONTROLS = {"palette.png": saved(PLAIN["palette"]), "white.jpg": saved(painted(B
 def test_shards_hold_exactly_the_object_and_keep_what_is_ignored(tmp_path):
     data = write_table(tmp_path / "data", MISREAD | CONTROLS)
     succeed(cli("grasp", "prepare", "--data", data, "--out", tmp_path / "shards"))
-    catalogue = open_catalogue([tmp_path / "shards"], Reading())
+    catalogue = open_labels([tmp_path / "shards"], ReadOptions())
     assert len(catalogue) == 6 and not catalogue.skipped
     for label in map(catalogue.label, range(6)):
         area = np.count_nonzero(Image.open(io.BytesIO(label.mask.data)))
@@ -182,12 +183,12 @@ def test_shards_hold_exactly_the_object_and_keep_what_is_ignored(tmp_path):
 
 @pytest.mark.parametrize("reference", [False, True])
 def test_ignored_pixels_count_in_neither_the_loss_nor_the_iou(reference):
-    coding = TargetCoder(160, reference=reference)
-    frame = coding.frame(SIZE)
+    coder = TargetCoder(160, reference=reference)
+    frame = coder.frame(SIZE)
     void = drawn("rectangle", [105, 0, 149, 109])
     target = Target("it", np.array([[66, 48, 50, 16, 0.0]]), grey(255 * BLOCK), grey(255 * void))
-    maps = torch.from_numpy(coding.targets(target, frame))[None]
-    scored = torch.from_numpy(coding.scored(target, frame))[None]
+    maps = torch.from_numpy(coder.targets(target, frame))[None]
+    scored = torch.from_numpy(coder.scored(target, frame))[None]
     right = 20 * maps - 10
     spilled = right.clone()
     spilled[0, 0, 8:32, 31:] = 10
@@ -197,7 +198,7 @@ def test_ignored_pixels_count_in_neither_the_loss_nor_the_iou(reference):
         return losses(raw, maps, maps[:, 1], **weights)["mask"].item()
 
     def iou(raw):
-        return score_question(raw[0].numpy(), target, frame, coding, "mask")["mask_iou"]
+        return score_question(raw[0].numpy(), target, frame, coder, "mask")["mask_iou"]
 
     assert loss(spilled, scored=scored) == loss(right, scored=scored) and loss(spilled) > 5 * loss(right)
     assert iou(spilled) == iou(right) > 0.8
@@ -226,7 +227,7 @@ def test_only_masks_that_the_first_release_misread_are_reported(tmp_path):
     outline = {"shapes": [{"label": "it", "points": [[37, 29], [96, 29], [96, 68]]}]}
     changed = MISREAD | {"drawn.json": json.dumps(outline).encode()}
     data = write_table(tmp_path / "data", changed | CONTROLS | {"broken.png": b"?", "broken.json": b"{"})
-    catalogue = open_catalogue([data], Reading())
+    catalogue = open_labels([data], ReadOptions())
     assert set(dict(misread_masks(catalogue, np.arange(9)))) == {str(data / name) for name in changed}
 
 

@@ -14,8 +14,8 @@ from PIL import Image
 from support import cli, contents
 
 from researchkit.core.errors import Unreadable, UserError
-from researchkit.grasp.config import GraspConfig, Reading
-from researchkit.grasp.data.index import identity_of, open_catalogue, training_data
+from researchkit.grasp.config import GraspConfig, ReadOptions
+from researchkit.grasp.data.index import identity_of, open_labels, training_data
 from researchkit.grasp.data.readers import parse_cornell, parse_jacquard
 from researchkit.grasp.labels import Member, open_scene, read_array, read_mask
 
@@ -136,7 +136,7 @@ FORMATS |= {"jacquard": jacquard, "grasp-tools": tools, "csv": table, "shards": 
 
 
 def opened(*paths, **options):
-    return open_catalogue(paths, Reading(**options))
+    return open_labels(paths, ReadOptions(**options))
 
 
 def assert_reads_back(catalogue, format):

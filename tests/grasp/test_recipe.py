@@ -175,7 +175,7 @@ def test_shards_do_not_outlive_an_edited_photo(tmp_path):
 @pytest.mark.parametrize("reference", [False, True])
 def test_the_guide_is_the_predicted_mask(reference):
     settings = GraspConfig(outputs="both", mask_guided=True, reference=reference, **GraspConfig.small_network)
-    network, coding = (
+    network, coder = (
         GraspNetwork(settings.to_dict()).eval().requires_grad_(False),
         TargetCoder(64, reference=reference),
     )
@@ -183,7 +183,7 @@ def test_the_guide_is_the_predicted_mask(reference):
     for bias in range(-6, 7):
         network.proj.txt.bias[-1] = bias
         raw = network(torch.full((1, 3, 64, 64), 99.0), ["it"], torch.tensor([0]))[0].numpy()
-        inside = coding.activated(raw)[0] > 0.35
+        inside = coder.activated(raw)[0] > 0.35
         assert inside.any() == (raw[1] != bias).any()
 
 

@@ -21,7 +21,7 @@ from researchkit.engine.runtime.distributed import World
 from researchkit.engine.verbs.evaluate import eval_rows
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.data.index import index_of as grasp_index
-from researchkit.grasp.data.index import open_catalogue, training_data
+from researchkit.grasp.data.index import open_labels, training_data
 from researchkit.media.file_lists import FileList
 from researchkit.media.fingerprints import Contents, first_copies
 from researchkit.media.images import read_image
@@ -121,10 +121,10 @@ def test_grasp_shards_of_other_photos_under_the_same_names_are_told_apart(tmp_pa
         (tmp_path / name / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
         succeed(cli("grasp", "prepare", "--data", tmp_path / name, "--out", tmp_path / f"{name} shards"))
     config = GraspConfig(val_share=0)
-    both = training_data(open_catalogue([tmp_path / "*shards"], config), None, config).sample_splits
+    both = training_data(open_labels([tmp_path / "*shards"], config), None, config).sample_splits
     record = TrainingRecord().after_training(both)
     for name in ("known", "fresh"):
-        assert record.trained(grasp_index(open_catalogue([tmp_path / name], config), config), np.arange(4)).all()
+        assert record.trained(grasp_index(open_labels([tmp_path / name], config), config), np.arange(4)).all()
 
 
 def test_scenes_are_copies_by_two_frames_and_not_by_a_black_one(tmp_path):

@@ -19,8 +19,8 @@ from researchkit.encoder.data.listings import ReadOptions, list_data
 from researchkit.engine.runtime.distributed import World
 from researchkit.engine.verbs.sweep import plan_sweep
 from researchkit.grasp.config import GraspConfig
-from researchkit.grasp.config import Reading as GraspReading
-from researchkit.grasp.data.index import open_catalogue, training_data
+from researchkit.grasp.config import ReadOptions as GraspReading
+from researchkit.grasp.data.index import open_labels, training_data
 from researchkit.groupdiff.data.caches import OriginalCache, is_original_cache
 from researchkit.groupdiff.original.weights import _class_names
 from researchkit.media.shards import ShardWriter
@@ -117,7 +117,7 @@ def test_labels_in_shards(tmp_path, encoding):
 
 
 def grasps(root):
-    catalogue = open_catalogue([root], GraspReading())
+    catalogue = open_labels([root], GraspReading())
     assert catalogue.skipped == []
     labels = map(catalogue.label, range(len(catalogue)))
     return {label.image: (label.sentence, label.grasps.round(6).tolist()) for label in labels}
@@ -298,7 +298,7 @@ def test_the_same_photos_are_held_out_however_they_are_named(tmp_path):
         (in_list,) = find_sets(EncoderConfig(data=(folder / "list.txt",), val_share=0.3), World())
         rows = "".join(f"{start}{name},a block,16,16,8,4,0\n" for name in names)
         (folder / "grasps.csv").write_text(f"image,text,x,y,width,height,angle\n{rows}")
-        grasps = training_data(open_catalogue([root], GraspReading()), None, GraspConfig(val_share=0.3))
+        grasps = training_data(open_labels([root], GraspReading()), None, GraspConfig(val_share=0.3))
         rows = [found.splits["val"].rows for found in (loose, in_list)]
         return [part.tolist() for part in (*rows, grasps.splits["val"])]
 

@@ -7,7 +7,7 @@ __all__ = ['SPLITS', 'Skipped', 'Item', 'Entry', 'Entries', 'Source', 'entry_spl
            'Siblings', 'parse_cornell', 'parse_jacquard', 'read_cornell', 'read_jacquard', 'is_labelme',
            'read_grasp_tools', 'from_ocid_corners', 'read_ocid_vlg', 'read_csv']
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #acd4a58c
+# %% ../../../nbs/grasp/data/08_readers.ipynb #076d0ee2
 import os
 import re
 import zlib
@@ -24,7 +24,7 @@ import numpy as np
 from ...core.documents import parse_json, read_json
 from ...core.errors import Unreadable, UserError, unknown_name
 from ...core.text import read_text
-from ..config import Reading
+from ..config import ReadOptions
 from ..labels import NO_LANGUAGE, File, Label, checked_label, reading
 from ..model.geometry import Floats, from_corners
 from ..model.masks import lower_keys
@@ -57,22 +57,24 @@ class Entry(NamedTuple):
     stamp: int = 0
     photo: Content | None = None  # for finding copies
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #8384f9be
+# %% ../../../nbs/grasp/data/08_readers.ipynb #a66f3da7
 SPLITS = ("", "train", "val", "test", "seen", "unseen")
 Skipped = list[tuple[str, str]]
 
 
 class Entries:
-    """Entries by column."""
+    """Many entries, packed into one array for each field."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
-        self.ids, self.scenes = PackedStrings(e.id for e in entries), PackedStrings(e.scene for e in entries)
+        self.ids = PackedStrings(e.id for e in entries)
+        self.scenes = PackedStrings(e.scene for e in entries)
         self.categories = PackedStrings(e.category for e in entries)
         self.splits = np.array([SPLITS.index(e.split) for e in entries], np.int8)
         self.masked = np.array([e.masked for e in entries], bool)
         self.stamps = np.array([e.stamp for e in entries], np.int64)
         shown = {entry.photo: row for row, entry in enumerate(entries) if entry.photo}
-        self.photos, self.photo_rows = Contents.of(list(shown)), np.array(list(shown.values()), np.int64)
+        self.photos = Contents.of(list(shown))
+        self.photo_rows = np.array(list(shown.values()), np.int64)
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -120,7 +122,8 @@ class Found:
         self.skipped += hiding_data(passed)
 
     def _add(self, folder: Folder, split: str) -> None:
-        self.folders[folder.path], self._splits[folder.path] = folder, entry_split(folder.name) or split
+        self.folders[folder.path] = folder
+        self._splits[folder.path] = entry_split(folder.name) or split
         for child in folder.folders:
             self._add(child, self._splits[folder.path])
 
@@ -159,9 +162,11 @@ def whole_file(path: Path) -> Extent:
 # %% ../../../nbs/grasp/data/08_readers.ipynb #3ffdcf84
 def listed_source(format: str, items: Iterable[Item]) -> Source:
     """The source that holds `items`, with names that do not depend on where the data lies."""
-    items, extent_of = list(items), cache(whole_file)
+    items = list(items)
+    extent_of = cache(whole_file)
     folders = {os.path.dirname(entry.scene) for entry, _ in items if os.path.isabs(entry.scene)}
-    shared, entries = os.path.join(os.path.commonpath(folders), "") if folders else "", []
+    shared = os.path.join(os.path.commonpath(folders), "") if folders else ""
+    entries = []
     for entry, label in items:
         seen = (
             (label.sentence, label.grasps.round(3).tobytes(), entry.stamp)
@@ -173,7 +178,7 @@ def listed_source(format: str, items: Iterable[Item]) -> Source:
         entries.append(entry._replace(id=name, scene=scene, stamp=zlib.crc32(ascii(seen).encode()), photo=photo))
     return Source(format, Entries(entries), partial(_label_at, [label for _, label in items]))
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #56d2724f
+# %% ../../../nbs/grasp/data/08_readers.ipynb #d00c7192
 class Siblings:
     """The pictures of each folder, by their lower-case name without its suffix."""
 
@@ -189,15 +194,16 @@ class Siblings:
         return next((folder.path / name for name in names if name), None)
 
     def photo(self, folder: Folder, label: str, *stems: str) -> Path:
-        """The same, for a picture that the file `label` cannot do without."""
+        """Like `find`, but the label file `label` is unreadable if there is no such picture."""
         if found := self.find(folder, *stems):
             return found
         raise Unreadable(folder.path / label, f"its photo, {stems[0]}.png or .jpg, is missing")
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #d96fc7c9
+# %% ../../../nbs/grasp/data/08_readers.ipynb #cf3a2ea9
 def parse_cornell(text: str, name: object = "the text") -> Floats:
     """The rectangles in a `cpos.txt` file, those with NaN included."""
-    if len(corners := number_rows(text, 2, name)[1]) % 4:
+    _, corners = number_rows(text, 2, name)
+    if len(corners) % 4:
         raise ValueError("each grasp should have four lines")
     return from_corners(corners.reshape(-1, 4, 2))
 
@@ -206,35 +212,41 @@ def parse_jacquard(text: str, name: object = "the text") -> Floats:
     """The rectangles in a `grasps.txt` file."""
     return number_rows(text, 5, name)[1][:, [0, 1, 3, 4, 2]] * (1, 1, 1, 1, -1)
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #d91253d9
+# %% ../../../nbs/grasp/data/08_readers.ipynb #4b6e681a
 def _text_label(parse: Callable[[str, Path], Floats], file: Path, image: Path, **rest: Any) -> Label:
     with reading(file, "a list of grasps"):
         return checked_label(file, NO_LANGUAGE, parse(read_text(file, errors="replace"), file), image, **rest)
 
 
-def read_cornell(found: Found, options: Reading) -> Source:
+def read_cornell(found: Found, options: ReadOptions) -> Source:
     """`pcd0100cpos.txt` beside `pcd0100r.png`, and `pcd0100d.tiff` if depth has been made."""
-    items, siblings = list[Item](), Siblings()
+    items = list[Item]()
+    siblings = Siblings()
     for folder, name in found.matching(r".*(cpos|_annotations)\.txt"):
         with found.skipping():
             stem = re.sub(r"(?i)(cpos|_annotations)\.txt$", "", name)
-            image, depth = siblings.photo(folder, name, f"{stem}r", stem), siblings.find(folder, f"{stem}d")
-            stamp, scene = folder.sizes[name] + folder.sizes[image.name], str(folder.path / stem)
+            image = siblings.photo(folder, name, f"{stem}r", stem)
+            depth = siblings.find(folder, f"{stem}d")
+            stamp = folder.sizes[name] + folder.sizes[image.name]
+            scene = str(folder.path / stem)
             label = partial(_text_label, parse_cornell, folder.path / name, image, depth=depth)
             items.append((Entry(scene, scene, found.split_of(folder), stamp=stamp, photo=whole_file(image)), label))
     return listed_source("cornell", items)
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #c85116e3
-def read_jacquard(found: Found, options: Reading) -> Source:
+# %% ../../../nbs/grasp/data/08_readers.ipynb #578fdf19
+def read_jacquard(found: Found, options: ReadOptions) -> Source:
     """`<view>_<object>_grasps.txt` beside `…_RGB.png`, `…_mask.png` and `…_perfect_depth.tiff`."""
-    items, siblings = list[Item](), Siblings()
+    items = list[Item]()
+    siblings = Siblings()
     for folder, name in found.matching(r"\d+_.+_grasps\.txt"):
         with found.skipping():
             stem = name[: -len("_grasps.txt")]
-            image, mask = siblings.photo(folder, name, f"{stem}_RGB"), siblings.find(folder, f"{stem}_mask")
+            image = siblings.photo(folder, name, f"{stem}_RGB")
+            mask = siblings.find(folder, f"{stem}_mask")
             depth = siblings.find(folder, f"{stem}_perfect_depth", f"{stem}_stereo_depth")
             label = partial(_text_label, parse_jacquard, folder.path / name, image, mask=mask, depth=depth)
-            stamp, split = folder.sizes[name] + folder.sizes[image.name], found.split_of(folder)
+            stamp = folder.sizes[name] + folder.sizes[image.name]
+            split = found.split_of(folder)
             items.append(
                 (Entry(stem, stem.partition("_")[2], split, "", bool(mask), stamp, whole_file(image)), label)
             )
@@ -265,17 +277,20 @@ def _tool(thing: Any, name: str, image: Path, depth: Path | None) -> Label:
         grasps = from_corners(_corners(thing.get("grasps")))
         return checked_label(name, thing["language"], grasps, image, mask=mask, depth=depth)
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #3c680486
-def read_grasp_tools(found: Found, options: Reading) -> Source:
+# %% ../../../nbs/grasp/data/08_readers.ipynb #cfaaf34b
+def read_grasp_tools(found: Found, options: ReadOptions) -> Source:
     """`17.json` beside `17.jpg`, and perhaps `17_depth.png`."""
-    items, siblings = list[Item](), Siblings()
+    items = list[Item]()
+    siblings = Siblings()
     for folder, name in found.matching(r"(?!.*_expressions\.json$).*\.json"):
-        file, stem = folder.path / name, name[:-5]
+        file = folder.path / name
+        stem = name[:-5]
         with found.skipping(), reading(file, "JSON with a list of objects"):
             text = read_text(file, long_lines=True)
             if is_labelme(text) or not (_has_key(text, "objects") or siblings.find(folder, stem)):
                 continue
-            image, depth = siblings.photo(folder, name, stem), siblings.find(folder, f"{stem}_depth")
+            image = siblings.photo(folder, name, stem)
+            depth = siblings.find(folder, f"{stem}_depth")
             if not (things := list(lower_keys(parse_json(text, file))["objects"])):
                 raise Unreadable(file, "it lists no objects")
             for number, thing in enumerate(things):
@@ -307,11 +322,13 @@ def _expression(item: dict[str, Any], name: str, root: Path, present: Callable[[
             name, item["question"], grasps, image, depth=depth if present(depth) else None, **extras
         )
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #49f0bc20
-def read_ocid_vlg(found: Found, options: Reading) -> Source:
+# %% ../../../nbs/grasp/data/08_readers.ipynb #f75c9e04
+def read_ocid_vlg(found: Found, options: ReadOptions) -> Source:
     """`refer/<version>/train_expressions.json` and its kin, with the sequences beside `refer`."""
-    files, items = list(found.matching(r"(train|val|valid|validation|test)_expressions\.json")), list[Item]()
-    if len(versions := sorted({folder.name for folder, _ in files})) > 1 or options.ocid_version != "multiple":
+    files = list(found.matching(r"(train|val|valid|validation|test)_expressions\.json"))
+    items = list[Item]()
+    versions = sorted({folder.name for folder, _ in files})
+    if len(versions) > 1 or options.ocid_version != "multiple":
         if versions and options.ocid_version not in versions:
             raise unknown_name("ocid_version", options.ocid_version, versions)
         files = [(folder, name) for folder, name in files if folder.name == options.ocid_version]
@@ -322,7 +339,8 @@ def read_ocid_vlg(found: Found, options: Reading) -> Source:
         )
 
     for folder, name in files:
-        file, split = folder.path / name, found.split_of(folder, name)
+        file = folder.path / name
+        split = found.split_of(folder, name)
         with found.skipping(), reading(file, "JSON with a list under 'data'"):
             for number, item in enumerate(read_json(file)["data"]):
                 with found.skipping():
@@ -379,9 +397,9 @@ def _table_items(found: Found, file: Path, split: str) -> Iterator[Item]:
             known = entry_split(own) or split, kind or text, "mask" in files, os.path.getsize(image)
             yield Entry(f"{image}#{text}", image, *known), label
 
-# %% ../../../nbs/grasp/data/08_readers.ipynb #65e05f9b
-def read_csv(found: Found, options: Reading) -> Source:
-    """Every table that has the columns."""
+# %% ../../../nbs/grasp/data/08_readers.ipynb #25c3dc7f
+def read_csv(found: Found, options: ReadOptions) -> Source:
+    """Read every CSV or TSV file that has the required columns, and list the others as skipped."""
     items = list[Item]()
     for folder, name in found.matching(r".*\.[ct]sv"):
         try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUTDATED', 'READER_VERSION', 'sample_id', 'read_shards', 'photo_member', 'packed']
 
-# %% ../../../nbs/grasp/data/10_shards.ipynb #e1b7279a
+# %% ../../../nbs/grasp/data/10_shards.ipynb #1b0e1c3d
 import hashlib
 import io
 import json
@@ -23,13 +23,13 @@ from PIL import Image
 from ...core.documents import parse_json
 from ...core.errors import Unreadable
 from ...core.text import decode_text
-from ..config import Reading
+from ..config import ReadOptions
 from .formats import from_anything_rows, official_splits, sentence_in
 from .readers import Entries, Entry, Found, Source, entry_split
 from ..labels import File, Label, Member, checked_label, open_scene, read_array, reading
 from ...media.shards import ShardIndex, packed_folder
 
-# %% ../../../nbs/grasp/data/10_shards.ipynb #c5c08509
+# %% ../../../nbs/grasp/data/10_shards.ipynb #12411fcb
 _USUAL = {
     "image": "jpg jpeg png webp image.jpg image.png img.jpg img.png rgb.jpg rgb.png",
     "text": "txt text.txt sentence.txt instruction.txt pkl instruction.pkl",
@@ -59,7 +59,8 @@ class _Members:
     def lacking(self, sample: int, role: str) -> Unreadable:
         present = ", ".join(self.index.extensions(sample))
         advice = f"name it with --members {role}=EXTENSION"
-        advice += ", or if this is a packed folder, unpack it" * bool(packed_folder([self.index.path(sample)]))
+        if packed_folder([self.index.path(sample)]):
+            advice += ", or if this is a packed folder, unpack it"
         return Unreadable(self.index.name(sample), f"no {role} among {present}; {advice}")
 
     def needed(self, sample: int, role: str) -> Member:
@@ -89,7 +90,8 @@ class _Labels:
         return sentence_in(text, self.members.index.key(sample)) if pickled else decode_text(text.data, text)
 
     def __call__(self, row: int) -> Label:
-        members, sample = self.members, int(self.samples[row])
+        members = self.members
+        sample = int(self.samples[row])
         file = members.needed(sample, "grasps")
         with reading(file, "an array of grasps"):
             is_json = file.name.endswith("json") or file.data.startswith(b"[")
@@ -109,7 +111,8 @@ def _entry(members: _Members, sample: int) -> Entry:
     for role in ("image", "grasps"):
         if not members.extension(sample, role):
             raise members.lacking(sample, role)
-    key, masked = members.index.key(sample), bool(members.extension(sample, "mask"))
+    key = members.index.key(sample)
+    masked = bool(members.extension(sample, "mask"))
     if named := re.fullmatch(r"(?:(.*)/)?(([0-9a-f]{64})(?:_\d+){1,2})", key):
         return Entry(named[2], named[3], entry_split(named[1] or ""), "", masked)
     info = members.info(sample)
@@ -143,14 +146,16 @@ def _outdated(members: _Members, entries: list[Entry], samples: list[int]) -> li
                 folders.add(str(members.index.path(sample).parent))
     return [(folder, OUTDATED) for folder in sorted(folders)]
 
-# %% ../../../nbs/grasp/data/10_shards.ipynb #5881839c
-def read_shards(found: Found, options: Reading, cache_dir: Path | None = None) -> Source:
+# %% ../../../nbs/grasp/data/10_shards.ipynb #5076e901
+def read_shards(found: Found, options: ReadOptions, cache_dir: Path | None = None) -> Source:
     """The samples of all the .tar files."""
     files = {folder.path / name: found.split_of(folder, name) for folder, name in found.matching(r".*\.tar")}
     members = _Members(ShardIndex.open(list(files), cache_dir), options.member_names())
     found.skipped += members.index.skipped + _absent([path.name for path in files])
     splits = official_splits(found, True) if files else {}
-    entries, samples, backgrounds = [], [], list[File]()
+    entries = []
+    samples = []
+    backgrounds = list[File]()
     for sample in range(len(members.index)):
         with found.skipping():
             if members.index.key(sample).startswith("backgrounds/"):
@@ -167,22 +172,22 @@ def read_shards(found: Found, options: Reading, cache_dir: Path | None = None) -
     labels = _Labels(members, np.array(samples, np.int64), options.clockwise)
     return Source("shards", Entries(entries), labels, tuple(sizes.tolist()), backgrounds)
 
-# %% ../../../nbs/grasp/data/10_shards.ipynb #70d7fbd6
+# %% ../../../nbs/grasp/data/10_shards.ipynb #b808b5a5
+def _saved(image: Image.Image, format: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
 def photo_member(image: File | Image.Image) -> dict[str, bytes]:
     """A photo as the member of a sample."""
     if isinstance(image, Image.Image):
-        image.save(buffer := io.BytesIO(), "PNG")
-        return {"png": buffer.getvalue()}
+        return {"png": _saved(image, "PNG")}
     data = image.read_bytes()
     return {"png" if data.startswith(b"\x89PNG") else "webp" if data.startswith(b"RIFF") else "jpg": data}
 
-# %% ../../../nbs/grasp/data/10_shards.ipynb #3bff8681
+# %% ../../../nbs/grasp/data/10_shards.ipynb #dbb79a4f
 READER_VERSION = 2
-
-
-def _saved(image: Image.Image, format: str, **options: Any) -> bytes:
-    image.save(buffer := io.BytesIO(), format, **options)
-    return buffer.getvalue()
 
 
 def packed(entry: Entry, label: Label, number: int) -> tuple[str, dict[str, bytes]]:

@@ -56,21 +56,22 @@ class _WithCoordinates(nn.Module):
         out: Tensor = self.conv1(torch.cat([x, places], 1))
         return out
 
-# %% ../../../nbs/grasp/model/04_network.ipynb #6833e5c3
+# %% ../../../nbs/grasp/model/04_network.ipynb #b7cc521c
 class Neck(nn.Module):
     """Three maps for each photo and a vector for each sentence to [Q, widths[1], H / 16, W / 16]."""
 
     def __init__(self, channels: Sequence[int], widths: Sequence[int], sentence_width: int, norm: str) -> None:
         super().__init__()
-        conv, (fine, middle, coarse) = partial(_conv, norm), widths
+        conv = partial(_conv, norm)
+        fine, middle, coarse = widths
         gate = nn.Linear(sentence_width, coarse, bias=False)
         self.txt_proj = nn.Sequential(gate, _norm(norm, coarse, spatial=False), nn.ReLU())
-        self.f1_v_proj, self.norm_layer = (
-            conv(channels[2], coarse, 1),
-            nn.Sequential(_norm(norm, coarse), nn.ReLU()),
-        )
-        self.f2_v_proj, self.f2_cat = conv(channels[1], middle, 3), conv(coarse + middle, middle, 1)
-        self.f3_v_proj, self.f3_cat = conv(channels[0], fine, 3), conv(fine + middle, middle, 1)
+        self.f1_v_proj = conv(channels[2], coarse, 1)
+        self.norm_layer = nn.Sequential(_norm(norm, coarse), nn.ReLU())
+        self.f2_v_proj = conv(channels[1], middle, 3)
+        self.f2_cat = conv(coarse + middle, middle, 1)
+        self.f3_v_proj = conv(channels[0], fine, 3)
+        self.f3_cat = conv(fine + middle, middle, 1)
         self.f4_proj5, self.f4_proj4, self.f4_proj3 = (
             conv(before, middle, 3) for before in (coarse, middle, middle)
         )
@@ -130,16 +131,18 @@ class Decoder(nn.Module):
         _, width, rows, columns = x.shape
         across, down = _positions(columns, width // 2, x.device), _positions(rows, width // 2, x.device)
         places = torch.cat([across.repeat(rows, 1), down.repeat_interleave(columns, 0)], 1)
-        z, keys = x.flatten(2).mT, text.words + _positions(text.words.shape[1], width, x.device)
+        z = x.flatten(2).mT
+        keys = text.words + _positions(text.words.shape[1], width, x.device)
         for layer in self.layers:
             z = layer(z, places, text, keys)
         out: Tensor = self.norm(z).mT.unflatten(2, (rows, columns))
         return out
 
-# %% ../../../nbs/grasp/model/04_network.ipynb #67809819
+# %% ../../../nbs/grasp/model/04_network.ipynb #ac315954
 def _sum_of_taps(responses: Tensor) -> Tensor:
     """[..., 9, H, W] to [..., H, W]: each tap's response, read at that tap's offset."""
-    (height, width), taps = responses.shape[-2:], F.pad(responses, (1, 1, 1, 1)).unbind(-3)
+    height, width = responses.shape[-2:]
+    taps = F.pad(responses, (1, 1, 1, 1)).unbind(-3)
     shifted = [tap[..., t // 3 : t // 3 + height, t % 3 : t % 3 + width] for t, tap in enumerate(taps)]
     return sum(shifted[1:], shifted[0])
 
@@ -151,17 +154,22 @@ class Projector(nn.Module):
         self, width: int, sentence_width: int, groups: int, norm: str, skip: int, guided: bool, prior: float = 0.0
     ) -> None:
         super().__init__()
-        self.inner, self.guided, up = width // 2, guided, partial(nn.Upsample, scale_factor=2, mode="bilinear")
+        self.inner = width // 2
+        self.guided = guided
+        up = partial(nn.Upsample, scale_factor=2, mode="bilinear")
         convs = _conv(norm, width, width, 3), _conv(norm, width, self.inner, 3)
         self.vis = nn.Sequential(up(), convs[0], up(), convs[1], nn.Conv2d(self.inner, groups * self.inner, 1))
-        self.txt, self.prior = nn.Linear(sentence_width, 9 * self.inner + 1), prior
+        self.txt = nn.Linear(sentence_width, 9 * self.inner + 1)
+        self.prior = prior
         self.skip = _conv(norm, skip, width, 3) if skip else None
 
     def forward(self, x: Tensor, sentence: Tensor, fine: Tensor, owners: Tensor) -> Tensor:
         first_up, first, second_up, second, spread = self.vis
         x = first_up(x) + self.skip(fine).index_select(0, owners) if self.skip else first_up(x)
-        x, made = second(second_up(first(x))), self.txt(sentence)
-        kernel, bias = made[:, :-1].unflatten(1, (self.inner, 9)), made[:, -1, None, None, None]
+        x = second(second_up(first(x)))
+        made = self.txt(sentence)
+        kernel = made[:, :-1].unflatten(1, (self.inner, 9))
+        bias = made[:, -1, None, None, None]
         weights, offsets = (p.view(-1, self.inner, p.numel() // len(p)) for p in spread.parameters())
         weights, offsets = (torch.einsum("qct,gcd->qgtd", kernel, p).flatten(1, 2) for p in (weights, offsets))
         responses = torch.baddbmm(offsets, weights, x.flatten(2)).view(x.shape[0], -1, 9, *x.shape[2:])
@@ -186,27 +194,32 @@ def _finish_head(parts: list[Any], settings: Mapping[str, Any]) -> None:
             for name in [name for name, child in parent.named_children() if isinstance(child, nn.ReLU)]:
                 setattr(parent, name, nn.GELU())
 
-# %% ../../../nbs/grasp/model/04_network.ipynb #aac93213
+# %% ../../../nbs/grasp/model/04_network.ipynb #395e4c75
 class GraspNetwork(nn.Module):
     """Photos and sentences to raw maps [Q, outputs, H / 4, W / 4]."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        width, sentence, norm = settings["width"], settings["sentence_width"], settings["head_norm"]
+        width = settings["width"]
+        sentence = settings["sentence_width"]
+        norm = settings["head_norm"]
         self.backbone = build_backbone(settings)
         visual: Any = self.backbone.visual
         self.depth = DepthEncoder(visual.channels) if settings["use_depth"] else None
         self.neck = Neck(visual.channels, (settings["fine_width"], width, settings["coarse_width"]), sentence, norm)
         sizes = (settings["decoder_layers"], width, settings["heads"], settings["mlp_width"], settings["dropout"])
         self.decoder = Decoder(*sizes) if settings["decoder_layers"] else None
-        groups, skip = len(OUTPUTS[settings["outputs"]]), visual.channels[0] * settings["skip"]
+        groups = len(OUTPUTS[settings["outputs"]])
+        skip = visual.channels[0] if settings["skip"] else 0
         prior = 0.0 if settings["reference"] else PRIOR
         self.proj = Projector(width, sentence, groups, norm, skip, settings["mask_guided"], prior)
         _finish_head([self.neck, self.decoder, self.proj], settings)
         self.register_buffer("pixel_range", 255 * torch.tensor([visual.mean, visual.std])[..., None, None], False)
-        self.frozen_norms = [visual] * (settings["encoder_norm"] == "frozen") + [self.neck, self.proj] * (
-            norm == "frozen"
-        )
+        self.frozen_norms: list[nn.Module] = []
+        if settings["encoder_norm"] == "frozen":
+            self.frozen_norms.append(visual)
+        if norm == "frozen":
+            self.frozen_norms += [self.neck, self.proj]
         self.grad_checkpointing = False
         self.train()
 

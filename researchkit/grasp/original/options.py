@@ -15,7 +15,8 @@ from ...engine.translate import Given, OldOptions, Option, Script, chosen, take_
 
 # %% ../../../nbs/grasp/original/21_options.ipynb #14cc996a
 def _read(flags: list[Given]) -> list[Given]:
-    keys, words = take_config(flags), take_words(flags, "opts")
+    keys = take_config(flags)
+    words = take_words(flags, "opts")
     if len(words) % 2:
         raise UserError(f"--opts takes pairs of KEY VALUE, and has {len(words)} words")
     keys += [Given(name, value, "--opts") for name, value in zip(words[::2], words[1::2], strict=True)]
@@ -59,8 +60,9 @@ def _model(old: OldOptions) -> dict[str, Any]:
     decoder = {"decoder_layers": "num_layers", "heads": "num_head", "mlp_width": "dim_ffn", "dropout": "dropout"}
     return settings | {setting: old[option] for setting, option in decoder.items()}
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #a195582c
-_OTHER_OPTIMIZER, _OTHER_SCHEDULE = "this optimizer_type does not use it", "this scheduler_type does not use it"
+# %% ../../../nbs/grasp/original/21_options.ipynb #04b0a84d
+_OTHER_OPTIMIZER = "this optimizer_type does not use it"
+_OTHER_SCHEDULE = "this scheduler_type does not use it"
 _OPTIMIZER = [
     Option("optimizer_type", str, "Adam"),
     Option("base_lr", float, 1e-4, "lr"),

@@ -23,7 +23,7 @@ from ..inference import Detector
 from ..model.network import OUTPUTS
 from ...media.weights import read_weights, strip_wrappers
 
-# %% ../../../nbs/grasp/original/20_weights.ipynb #d69186af
+# %% ../../../nbs/grasp/original/20_weights.ipynb #b17d7ac2
 _Weights = Mapping[str, Tensor]
 
 
@@ -32,7 +32,8 @@ def _count(weights: _Weights, prefix: str) -> int:
 
 
 def _tower_sizes(clip: _Weights) -> dict[str, Any]:
-    width, (text_width, out) = len(clip["visual.conv3.weight"]), clip["text_projection"].shape
+    width = len(clip["visual.conv3.weight"])
+    text_width, out = clip["text_projection"].shape
     return {
         "image_width": width,
         "image_layers": [_count(clip, f"visual.layer{stage}") for stage in range(1, 5)],
@@ -48,7 +49,8 @@ def _tower_sizes(clip: _Weights) -> dict[str, Any]:
 
 # %% ../../../nbs/grasp/original/20_weights.ipynb #377394e5
 def _head_sizes(weights: _Weights) -> dict[str, Any]:
-    width, layers = len(weights["neck.aggr.0.weight"]), _count(weights, "decoder.layers")
+    width = len(weights["neck.aggr.0.weight"])
+    layers = _count(weights, "decoder.layers")
     groups = len(weights["proj.vis.4.weight"]) // (width // 2)
     return {
         "width": width,
@@ -66,15 +68,20 @@ def _from_file(file: Path) -> dict[str, Tensor]:
     tensors = strip_wrappers({key: value for key, value in held.items() if isinstance(value, Tensor)})
     return {key: value.float() if value.is_floating_point() else value for key, value in tensors.items()}
 
-# %% ../../../nbs/grasp/original/20_weights.ipynb #24acc463
+# %% ../../../nbs/grasp/original/20_weights.ipynb #de70f33e
+_NOT_IN_CLIP = r"^(neck|decoder|proj|backbone\.adapter)\.|\.connect\.|num_batches_tracked"
+_CLIP_SETTINGS = ("input_resolution", "context_length", "vocab_size", "attn_mask")
+
+
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """A CROG checkpoint, or CLIP's weights, as a model of ours."""
     weights = _from_file(file)
     whole = any(key.startswith("neck.") for key in weights)
     try:
-        sizes = _tower_sizes(section(weights, "backbone.") if whole else weights) | (
-            _head_sizes(weights) if whole else {}
-        )
+        if whole:
+            sizes = _tower_sizes(section(weights, "backbone.")) | _head_sizes(weights)
+        else:
+            sizes = _tower_sizes(weights)
     except (KeyError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"{file} is neither a CROG checkpoint nor a CLIP with a ResNet tower (it lacks {error}); "
@@ -92,14 +99,11 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     else:
         fresh = {key: value for key, value in model.state_dict().items() if re.search(_NOT_IN_CLIP, key)}
         towers = {f"backbone.{key}": value for key, value in weights.items() if key not in _CLIP_SETTINGS}
-        weights, description = fresh | towers, description | {"towers_only": True}
+        weights = fresh | towers
+        description = description | {"towers_only": True}
         notes = ["these are only CLIP's towers; train the rest with --preset crog --init-from this folder"]
     load_weights(model, weights, file)
     return Conversion(description, model.state_dict(), "raw", notes)
-
-
-_NOT_IN_CLIP = r"^(neck|decoder|proj|backbone\.adapter)\.|\.connect\.|num_batches_tracked"
-_CLIP_SETTINGS = ("input_resolution", "context_length", "vocab_size", "attn_mask")
 
 # %% ../../../nbs/grasp/original/20_weights.ipynb #41058f06
 def inherited_settings(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,19 +112,21 @@ def inherited_settings(description: Mapping[str, Any]) -> dict[str, Any]:
     wanted = towers if description.get("towers_only") else "(?!outputs).*"
     return {name: value for name, value in description["architecture"].items() if re.fullmatch(wanted, name)}
 
-# %% ../../../nbs/grasp/original/20_weights.ipynb #d8e4a6b1
+# %% ../../../nbs/grasp/original/20_weights.ipynb #cc0cc06b
 def start_from(
     model: nn.Module, outputs: str, description: Mapping[str, Any], tensors: _Weights, path: object
 ) -> list[str]:
     """Put stored weights into `model`, which predicts `outputs`, and say what stays new."""
-    own, had = model.state_dict(), description["architecture"]["outputs"]
+    own = model.state_dict()
+    had = description["architecture"]["outputs"]
     taken = {key: value for key, value in tensors.items() if key in own}
     if description.get("towers_only"):
         taken = {key: value for key, value in taken.items() if not re.search(_NOT_IN_CLIP, key)}
-    for key in ("proj.vis.4.weight", "proj.vis.4.bias") if had != outputs and "proj.vis.4.bias" in taken else ():
-        stored = dict(zip(OUTPUTS[had], taken[key].chunk(len(OUTPUTS[had])), strict=True))
-        fresh = zip(OUTPUTS[outputs], own[key].cpu().chunk(len(OUTPUTS[outputs])), strict=True)
-        taken[key] = torch.cat([stored.get(place, group) for place, group in fresh])
+    if had != outputs and "proj.vis.4.bias" in taken:
+        for key in ("proj.vis.4.weight", "proj.vis.4.bias"):
+            stored = dict(zip(OUTPUTS[had], taken[key].chunk(len(OUTPUTS[had])), strict=True))
+            fresh = zip(OUTPUTS[outputs], own[key].cpu().chunk(len(OUTPUTS[outputs])), strict=True)
+            taken[key] = torch.cat([stored.get(place, group) for place, group in fresh])
     if not taken:
         raise UserError(f"the weights in {path} belong to another network; leave out --init-from")
     load_weights(model, own | taken, path)
@@ -128,14 +134,17 @@ def start_from(
         ".".join(key.split(".")[:2]) for key in own if key not in taken and "num_batches" not in key
     )
     notes = [f"new weights in {', '.join(new)}"] if new else []
-    return notes + [f"the model predicted {had} and now predicts {outputs}"] * (had != outputs)
+    if had != outputs:
+        notes.append(f"the model predicted {had} and now predicts {outputs}")
+    return notes
 
 # %% ../../../nbs/grasp/original/20_weights.ipynb #6591c0e4
 def without_replaced_encoders(
     model: nn.Module, before: Mapping[str, Any], now: Mapping[str, Any], tensors: _Weights
 ) -> tuple[_Weights, list[str]]:
     """The stored weights that still apply when the architecture `before` becomes `now`, and what changed."""
-    own, notes = model.state_dict(), []
+    own = model.state_dict()
+    notes = []
     for setting, held in {
         "text_encoder": r"backbone\.(?!visual\.)",
         "image_encoder": r"backbone\.visual\.",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Swaps', 'Result', 'evaluate']
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #a768e5bc
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #4657b539
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,9 +17,9 @@ from ...core.errors import Unreadable
 from ...core.randomness import keyed_rng
 from ...engine.runtime.distributed import World
 from ...engine.verbs.evaluate import Scores, eval_rows, map_samples, run_eval, split_for_eval
-from ..config import EvalOptions, Reading
+from ..config import EvalOptions, ReadOptions
 from ..data.feed import Augmentation, Paster
-from ..data.index import Catalogue, bucket_rule, index_of, open_catalogue, with_test_sets
+from ..data.index import LabelIndex, bucket_rule, index_of, open_labels, with_test_sets
 from ..inference import Detecting
 from ..labels import Label, open_scene
 from ..metrics import PROTOCOLS, Protocol, harmonic, score_question
@@ -27,29 +27,30 @@ from ..model.geometry import Scene
 from ...media.fingerprints import Indices
 from ...media.index import Skipped
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #920489e2
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #b9af4ece
 class Swaps:
     """Finds a wrong sentence for each of some rows."""
 
-    def __init__(self, catalogue: Catalogue, rows: Indices, seed: int) -> None:
-        self.catalogue, self.rows, self.seed, self.scenes = catalogue, rows, seed, catalogue.numbered("scenes")
+    def __init__(self, labels: LabelIndex, rows: Indices, seed: int) -> None:
+        self.labels = labels
+        self.rows = rows
+        self.seed = seed
+        self.scenes = labels.numbered("scenes")
         self.by_scene = rows[np.argsort(self.scenes[rows], kind="stable")]
         self.sorted_scenes = self.scenes[self.by_scene]
 
     def sentence(self, row: int, label: Label) -> str | None:
         """A sentence that asks for something else than `label`, the label of `row`, does."""
-        rng, kind = keyed_rng(self.seed, "swap", row), self.catalogue.entry(row).category
+        rng = keyed_rng(self.seed, "swap", row)
+        kind = self.labels.entry(row).category
         start, end = np.searchsorted(self.sorted_scenes, [self.scenes[row], self.scenes[row] + 1])
         for candidate in [*rng.permutation(self.by_scene[start:end])[:32], *rng.choice(self.rows, 32)]:
             try:
-                other = self.catalogue.label(candidate)
+                other = self.labels.label(candidate)
             except Unreadable:
                 continue
-            same_thing = (
-                np.array_equal(other.grasps, label.grasps)
-                or kind
-                and self.catalogue.entry(candidate).category == kind
-            )
+            same_kind = bool(kind) and self.labels.entry(candidate).category == kind
+            same_thing = same_kind or np.array_equal(other.grasps, label.grasps)
             if not same_thing and other.sentence.casefold() != label.sentence.casefold():
                 return other.sentence
         return None
@@ -65,7 +66,7 @@ class Result(NamedTuple):
     swapped: str
     scores: dict[str, float]
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #54ccebac
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #af035b18
 def _asked(
     model: Detecting, scene: Scene, wrong: Sequence[str | None], protocol: Protocol
 ) -> Iterator[tuple[str, str, dict[str, float]]]:
@@ -73,35 +74,38 @@ def _asked(
     raw, frame = model.ask(scene, sentences)
     for target, other in zip(scene.targets, wrong, strict=True):
         scores = score_question(
-            raw[sentences.index(target.sentence)], target, frame, model.coding, model.outputs, protocol
+            raw[sentences.index(target.sentence)], target, frame, model.coder, model.outputs, protocol
         )
         if other:
             bare = target if model.outputs == "mask" else replace(target, mask=None)
-            misled = score_question(raw[sentences.index(other)], bare, frame, model.coding, model.outputs, protocol)
+            misled = score_question(raw[sentences.index(other)], bare, frame, model.coder, model.outputs, protocol)
             scores |= {f"{name}_swapped": misled[name] for name in ("j1", "j5", "mask_iou") if name in misled}
         yield target.sentence, other or "", scores
 
 # %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #35f5eb95
 def _pasted_results(model: Detecting, paster: Paster, number: int, options: EvalOptions) -> list[Result]:
-    rng, rows = keyed_rng(options.seed, "pasted", number), list(paster.kind_of)
+    rng = keyed_rng(options.seed, "pasted", number)
+    rows = list(paster.kind_of)
     scene = paster.scene(rows[number % len(rows)], int(rng.integers(1, 4)), 0.0, Augmentation(rotation=180), rng)
     scene = replace(scene, targets=tuple(target for target in scene.targets if not model.refusal(target.sentence)))
     wrong = [target.sentence for target in (*scene.targets[1:], *scene.targets[:1])]
     asked = _asked(model, scene, wrong, PROTOCOLS[options.protocol]) if len(wrong) > 1 else iter(())
     return [Result("pasted", number, f"pasted {number}", *answer) for answer in asked]
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #f613d38e
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #fc70fd51
 def _results(
-    model: Detecting, catalogue: Catalogue, rows: Indices, options: EvalOptions, world: World
+    model: Detecting, labels: LabelIndex, rows: Indices, options: EvalOptions, world: World
 ) -> tuple[list[Result], Skipped]:
-    depth, swaps = model.description["architecture"]["use_depth"], Swaps(catalogue, rows, options.seed)
-    paster = Paster(catalogue, rows if options.pasted else rows[:0], None, depth, rephrase=False)
+    depth = model.description["architecture"]["use_depth"]
+    swaps = Swaps(labels, rows, options.seed)
+    paster = Paster(labels, rows if options.pasted else rows[:0], None, depth, rephrase=False)
 
     def answer(job: int) -> list[Result]:
         if job >= len(rows):
             return _pasted_results(model, paster, job - len(rows), options)
         row = int(rows[job])
-        entry, label = catalogue.entry(row), catalogue.label(row)
+        entry = labels.entry(row)
+        label = labels.label(row)
         if reason := model.refusal(label.sentence):
             raise Unreadable(entry.id, reason)
         wrong = swaps.sentence(row, label) if model.description["language"] else None
@@ -134,26 +138,28 @@ def _protocol_of(name: str, model: Detecting, results: Sequence[Result]) -> str:
     cut = sum(model.is_cut(result.sentence) for result in results if result.group != "pasted")
     return f"{name}; {cut:,} of the sentences cut at {model.limit.most} tokens" if cut and model.limit else name
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #bda72dd6
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #a89d890b
 def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, Any]:
     """The scores of a split. All processes call this together."""
-    given = {name: value for name in Reading.hints() if (value := getattr(options, name)) not in (None, ())}
-    reading = Reading().updated(model.description.get("reading", {})).updated(given)
-    catalogue = open_catalogue(options.data, reading, options.cache_dir)
+    given = {name: getattr(options, name) for name in ReadOptions.hints()}
+    given = {name: value for name, value in given.items() if value not in (None, ())}
+    reading = ReadOptions().updated(model.description.get("reading", {})).updated(given)
+    labels = open_labels(options.data, reading, options.cache_dir)
     hashed = model.description.get("hashed", [""])
-    lone = options.split in ("train", "val") and catalogue.entry(0).split in hashed
-    index = index_of(catalogue, reading, options.cache_dir, lone)
-    splits = split_for_eval(index, model, reading.val_share, bucket_rule(catalogue))
-    chosen = eval_rows(with_test_sets(splits, catalogue), options.split, model, options, whole=not hashed)
+    lone = options.split in ("train", "val") and labels.entry(0).split in hashed
+    index = index_of(labels, reading, options.cache_dir, lone)
+    splits = split_for_eval(index, model, reading.val_share, bucket_rule(labels))
+    chosen = eval_rows(with_test_sets(splits, labels), options.split, model, options, whole=not hashed)
 
     def score() -> Scores:
-        results, skipped = _results(model, catalogue, chosen.rows, options, world)
-        names, summary = list(_means(results)), _summary(results)
+        results, skipped = _results(model, labels, chosen.rows, options, world)
+        names = list(_means(results))
+        summary = _summary(results)
         header = ["sample", "group", "text", "swapped_text", *names]
         table = (
             [r.name, r.group, r.sentence, r.swapped, *(r.scores.get(name, "") for name in names)] for r in results
         )
         protocol = _protocol_of(options.protocol, model, results)
-        return Scores(summary, protocol, summary["samples"], catalogue.skipped + skipped, header, table)
+        return Scores(summary, protocol, summary["samples"], labels.skipped + skipped, header, table)
 
     return run_eval(score, chosen, options, world)

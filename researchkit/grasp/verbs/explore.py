@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Looked', 'looked_at', 'map_panels', 'LabelViews', 'ModelViews', 'grasp_views']
 
-# %% ../../../nbs/grasp/verbs/19_explore.ipynb #6569e3bb
+# %% ../../../nbs/grasp/verbs/19_explore.ipynb #d6c27295
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -16,7 +16,7 @@ from PIL import Image
 
 from ...core.errors import Unreadable, UserError
 from ..config import GraspConfig
-from ..data.index import Data, open_catalogue, training_data
+from ..data.index import Data, open_labels, training_data
 from ..inference import Detecting
 from ..labels import NO_LANGUAGE, open_scene, read_photo
 from ..metrics import angles_agree
@@ -35,7 +35,7 @@ from ..model.maps import Frame, Maps, TargetCoder, decode_maps, width_unit
 from ...media.index import subsample
 from ...show.panels import Controls, Pixels, Rows, Still, View, heat, note, over
 
-# %% ../../../nbs/grasp/verbs/19_explore.ipynb #1d28689e
+# %% ../../../nbs/grasp/verbs/19_explore.ipynb #9fef68a9
 class Looked(NamedTuple):
     """A photo at the size that it is shown, with maps and rectangles carried onto it."""
 
@@ -46,12 +46,13 @@ class Looked(NamedTuple):
     scale: float  # of `photo`, against the original
 
 
-def looked_at(scene: Scene, frame: Frame, maps: Maps, found: Floats, coding: TargetCoder) -> Looked:
-    """For maps in the units of the targets."""
-    shrink = stretch(scene.image.size, size := fitted(scene.image.size, (480, 480)))
+def looked_at(scene: Scene, frame: Frame, maps: Maps, found: Floats, coder: TargetCoder) -> Looked:
+    """Carry maps, in the units of the targets, and rectangles onto the photo as it is shown."""
+    size = fitted(scene.image.size, (480, 480))
+    shrink = stretch(scene.image.size, size)
     matrix = shrink @ np.linalg.inv(frame.matrix) @ stretch((maps.shape[2], maps.shape[1]), frame.canvas)
     unit = width_unit(frame.canvas) / scale_of(frame.matrix)
-    opening = maps[4] * coding.width_factor if coding.reference else np.exp(maps[4].clip(-8, 3)) * unit
+    opening = maps[4] * coder.width_factor if coder.reference else np.exp(maps[4].clip(-8, 3)) * unit
     carried = np.stack(
         [np.asarray(warp(Image.fromarray(one.astype("f")), matrix, size)) for one in (*maps[:4], opening)]
     )
@@ -59,13 +60,11 @@ def looked_at(scene: Scene, frame: Frame, maps: Maps, found: Floats, coding: Tar
     found = np.column_stack([transform(found[:, :5], shrink), found[:, 5]])
     return Looked(scene.image.resize(size, reducing_gap=2), carried, true, found, scale_of(shrink))
 
-# %% ../../../nbs/grasp/verbs/19_explore.ipynb #2877a840
+# %% ../../../nbs/grasp/verbs/19_explore.ipynb #72a348b8
 def map_panels(looked: Looked, title: str, threshold: float) -> Rows:
     """The photo with the rectangles that reach `threshold`, and the three maps."""
-    (_, quality, sin, cos, opening), kept = (
-        looked.maps[:, ::2, ::2],
-        looked.found[looked.found[:, 5] >= threshold, :5],
-    )
+    _, quality, sin, cos, opening = looked.maps[:, ::2, ::2]
+    kept = looked.found[looked.found[:, 5] >= threshold, :5]
     true = looked.true[:: len(looked.true) // 6 + 1]  # hundreds would hide the object
     drawn = draw_grasps(draw_grasps(draw_grasps(looked.photo, true, "#2979ff"), kept[1:], "#ffb300"), kept[:1])
     grey: Pixels = np.asarray(looked.photo.convert("L"))[::2, ::2, None] // 2
@@ -78,19 +77,20 @@ def map_panels(looked: Looked, title: str, threshold: float) -> Rows:
     }
     return [[Still(title, np.asarray(drawn), 420)], [Still(name, pixels, 250) for name, pixels in maps.items()]]
 
-# %% ../../../nbs/grasp/verbs/19_explore.ipynb #32c64d50
+# %% ../../../nbs/grasp/verbs/19_explore.ipynb #f5c8daf0
 class LabelViews:
     """The view that needs no model."""
 
     def __init__(self, config: GraspConfig) -> None:
-        self.config, self.target = config, lru_cache(8)(self._target)
+        self.config = config
+        self.target = lru_cache(8)(self._target)
 
     @cached_property
     def data(self) -> Data:
         """The splits, as training makes them."""
         config = self.config
-        validation = open_catalogue(config.val_data, config, config.cache_dir) if config.val_data else None
-        return training_data(open_catalogue(config.data, config, config.cache_dir), validation, config)
+        validation = open_labels(config.val_data, config, config.cache_dir) if config.val_data else None
+        return training_data(open_labels(config.data, config, config.cache_dir), validation, config)
 
     def row(self, ui: Controls) -> int:
         """The sample that is chosen."""
@@ -101,48 +101,53 @@ class LabelViews:
         return int(rows[ui.number("sample", len(rows))])
 
     def _target(self, row: int) -> Looked:
-        scene, coding = open_scene(self.data.catalogue.label(row)), TargetCoder(self.config.image_size)
-        maps = coding.targets(scene.targets[0], frame := coding.frame(scene.image.size))
-        peaks = decode_maps(maps[1:], 5, coding.jaw)
+        scene = open_scene(self.data.labels.label(row))
+        coder = TargetCoder(self.config.image_size)
+        frame = coder.frame(scene.image.size)
+        maps = coder.targets(scene.targets[0], frame)
+        peaks = decode_maps(maps[1:], 5, coder.jaw)
         peaks[:, :5] = transform(peaks[:, :5], np.linalg.inv(frame.matrix))
-        return looked_at(scene, frame, maps, peaks, coding)
+        return looked_at(scene, frame, maps, peaks, coder)
 
     def labels(self, ui: Controls) -> Rows:
         """A sample, and the maps that a model is taught."""
-        row, threshold = self.row(ui), ui.slider("threshold", 0.0, 1.0, 0.1)
-        return map_panels(self.target(row), self.data.catalogue.label(row).sentence, threshold)
+        row = self.row(ui)
+        threshold = ui.slider("threshold", 0.0, 1.0, 0.1)
+        return map_panels(self.target(row), self.data.labels.label(row).sentence, threshold)
 
-# %% ../../../nbs/grasp/verbs/19_explore.ipynb #44c9915b
+# %% ../../../nbs/grasp/verbs/19_explore.ipynb #2c57560b
 class ModelViews(LabelViews):
     """The views of a model."""
 
     def __init__(self, config: GraspConfig, model: Detecting) -> None:
         super().__init__(config)
-        self.model, self.answer = model, lru_cache(8)(self._answer)
+        self.model = model
+        self.answer = lru_cache(8)(self._answer)
 
     def _answer(self, source: int | Path, sentence: str) -> Looked:
-        depth, coding = self.model.description["architecture"]["use_depth"], self.model.coding
+        depth = self.model.description["architecture"]["use_depth"]
+        coder = self.model.coder
         if isinstance(source, Path) and depth:
             raise UserError("this model needs a depth map with each photo; use its predict method")
         scene = (
             Scene(read_photo(source))
             if isinstance(source, Path)
-            else open_scene(self.data.catalogue.label(source), depth)
+            else open_scene(self.data.labels.label(source), depth)
         )
         if scene.targets and scene.targets[0].sentence != sentence:
             scene = Scene(scene.image, (), scene.depth)  # its label answers another question
         (raw,), frame = self.model.ask(scene, [sentence if self.model.description["language"] else NO_LANGUAGE])
-        maps = coding.activated(raw)
+        maps = coder.activated(raw)
         if self.model.outputs == "mask":
-            return looked_at(scene, frame, maps[[0, 0, 2, 3, 4]], np.zeros((0, 6)), coding)
-        return looked_at(scene, frame, maps, coding.grasps(raw, frame, 5), coding)
+            return looked_at(scene, frame, maps[[0, 0, 2, 3, 4]], np.zeros((0, 6)), coder)
+        return looked_at(scene, frame, maps, coder.grasps(raw, frame, 5), coder)
 
     def ask(self, ui: Controls) -> Rows:
         """The answer to any sentence, in a sample or in an uploaded photo."""
         photo = ui.file("photo")
         source = photo or (self.row(ui) if self.config.data else None)
         sentence = ui.text(
-            "sentence", self.data.catalogue.label(source).sentence if isinstance(source, int) else "the object"
+            "sentence", self.data.labels.label(source).sentence if isinstance(source, int) else "the object"
         )
         threshold = ui.slider("threshold", 0.0, 1.0, 0.1)
         if source is None:
@@ -152,10 +157,11 @@ class ModelViews(LabelViews):
     @cached_property
     def ranking(self) -> list[tuple[float, float, int]]:
         """The overlap, minus the score, and the row of each sample, worst first."""
-        rows, ranking = self.data.splits["val" if len(self.data.splits["val"]) else "train"], []
+        rows = self.data.splits["val" if len(self.data.splits["val"]) else "train"]
+        ranking = []
         for row in rows[subsample(len(rows), 200)].tolist():
             with suppress(Unreadable):
-                looked = self._answer(row, self.data.catalogue.label(row).sentence)
+                looked = self._answer(row, self.data.labels.label(row).sentence)
                 best = looked.found[:1]
                 overlaps = iou(best[:, None, :5], looked.true) * angles_agree(best[:, None, 4], looked.true[:, 4])
                 ranking.append((float(overlaps.max(initial=0)), -float(best[:, 5].sum()), row))
@@ -166,9 +172,10 @@ class ModelViews(LabelViews):
     def failures(self, ui: Controls) -> Rows:
         """The validation samples, from the worst answer to the best."""
         overlap, _, row = self.ranking[ui.slider("rank", 0, len(self.ranking) - 1)]
-        sentence, threshold = self.data.catalogue.label(row).sentence, ui.slider("threshold", 0.0, 1.0, 0.1)
+        sentence = self.data.labels.label(row).sentence
+        threshold = ui.slider("threshold", 0.0, 1.0, 0.1)
         failed = sum(entry[0] <= 0.25 for entry in self.ranking)
-        name = self.data.catalogue.entry(row).id
+        name = self.data.labels.entry(row).id
         verdict = f"{'A hit' if overlap > 0.25 else 'A miss'}, with an IoU of {overlap:.2f}, on {name}."
         return [
             *map_panels(self.answer(row, sentence), sentence, threshold),
@@ -181,5 +188,9 @@ def grasp_views(config: GraspConfig, model: Detecting | None) -> dict[str, View]
     if model is None:
         return {"labels": LabelViews(config).labels}
     own = ModelViews(config, model)
-    failures = {"failures": own.failures} if model.outputs != "mask" else {}
-    return {"ask": own.ask, **(failures | {"labels": own.labels} if config.data else {})}
+    views: dict[str, View] = {"ask": own.ask}
+    if config.data:
+        if model.outputs != "mask":
+            views["failures"] = own.failures
+        views["labels"] = own.labels
+    return views
