@@ -30,7 +30,7 @@ from ..engine.config import TrainConfig
 from .losses import KinematicLoss
 from .model.network import AttentionType
 from .model.sampling import Sampler
-from .model.schedule import Clock, NoiseType, Prediction
+from .model.schedule import NoiseType, Prediction, TimestepSchedule
 
 # %% ../../nbs/motion/06_config.ipynb #71dcdb67
 Representation = Literal["humanml3d263", "mei138", "soma271", "motionstreamer272"]
@@ -55,7 +55,7 @@ class DataSettings(Settings):
     min_length: Positive = 40  # shorter clips and captioned spans are left out
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/06_config.ipynb #13ee8ffd
+# %% ../../nbs/motion/06_config.ipynb #ab839a55
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, AMASS files or your own BVH files."""
@@ -73,7 +73,7 @@ class MotionConfig(DataSettings, TrainConfig):
     attention: AttentionType = "partial"  # full and causal train one window at a time
     cross_rope: bool = False  # let a frame's attention to its prompt depend on how long that has lasted
     spatial_shape: tuple[Positive, Positive] = (1, 1)  # cut each frame into so many rows and columns of tokens
-    rope_split: tuple[Positive, Count, Count] = (1, 0, 0)  # a head's rotary shares of time, row and column
+    rope_split: tuple[Positive, Count, Count] = (1, 0, 0)  # a head's rotary proportions of time, row and column
     follow_path: bool = False  # the path variant: the heading and ground steps are given
     text_encoder: Pretrained = "google/umt5-xxl"  # a hub name, a folder, or `words`, which needs no download
     text_bf16: bool = False  # hold the text encoder in bfloat16
@@ -128,7 +128,7 @@ class MotionConfig(DataSettings, TrainConfig):
             raise UserError("--follow-path goes with --kinematic-loss hml263_path260 or none, and only it does")
         if not self.text_encoder or self.val_share == 1:
             raise UserError("text_encoder must be given, and val_share must be below 1")
-        Sampler(Clock(self.band, self.sampling_steps or self.band), context=self.context)
+        Sampler(TimestepSchedule(self.band, self.sampling_steps or self.band), context=self.context)
 
 # %% ../../nbs/motion/06_config.ipynb #26cbcdd5
 _PUBLISHED: dict[str, Any] = {
@@ -185,7 +185,7 @@ PRESETS = {
     "seed-path": _SEED | {"guidance": 2.0, "follow_path": True},
 }
 
-# %% ../../nbs/motion/06_config.ipynb #c593e1f7
+# %% ../../nbs/motion/06_config.ipynb #5d9f94e9
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Settings):
     """How to sample."""
@@ -197,7 +197,7 @@ class SamplingOptions(Settings):
     context: Length | None = None  # frames that the network looks at; by default the model's
     extra_frames: Count | None = None  # sample this many past the end, and drop them; by default the model's
     churn: Amount = 0.0  # above 0, the stochastic sampler; 1 is its standard strength
-    smoothing: Share = 0.0  # the share of the previous pose in each pose; 0.5 calms jitter
+    smoothing: Share = 0.0  # the fraction of the previous pose in each pose; 0.5 calms jitter
     cached: bool = True  # keep history's keys and values, instead of recomputing them
     cuda_graphs: bool = True  # on CUDA, record a cached step's kernels once, and replay them
     compile: bool = False  # fuse those kernels with torch.compile first, which takes about a minute

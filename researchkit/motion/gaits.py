@@ -25,12 +25,12 @@ GAITS = {
     "squat": ("a person does squats", "someone is squatting"),
 }
 
-# %% ../../nbs/motion/14_gaits.ipynb #456e0047
+# %% ../../nbs/motion/14_gaits.ipynb #f00cf292
 def _angles(kind: str, phase: Array, vigour: float) -> Array:
     angles = np.zeros((len(phase), 22, 3))
     joint = dict(zip(JOINTS, angles.swapaxes(0, 1), strict=True))
     swing = vigour * {"walk": 0.38, "circle": 0.33, "run": 0.62}.get(kind, 0.0)
-    depth = vigour * 0.5 * (1 - np.cos(phase / 2)) * (kind == "squat")
+    depth = vigour * 0.5 * (1 - np.cos(phase / 2)) if kind == "squat" else 0.0
     for side, sign in (("left", 1), ("right", -1)):
         joint[f"{side}_hip"][:, 0] = -sign * swing * np.sin(phase) - 1.2 * depth
         joint[f"{side}_knee"][:, 0] = 2.2 * swing * np.maximum(sign * np.cos(phase), 0) ** 2 + 2 * depth
@@ -38,20 +38,21 @@ def _angles(kind: str, phase: Array, vigour: float) -> Array:
         joint[f"{side}_collar"][:, 0] = sign * swing * np.sin(phase) - 1.2 * depth
         joint[f"{side}_shoulder"][:, 2] = -1.35 * sign
         joint[f"{side}_elbow"][:, 1] = -sign * (1.4 if kind == "run" else 0.3)
-    joint["spine1"][:, 0] = 0.2 * (kind == "run") + 0.5 * depth
+    joint["spine1"][:, 0] = (0.2 if kind == "run" else 0.0) + 0.5 * depth
     if kind == "wave":
         joint["right_shoulder"][:, 2] = -0.4
-        joint["right_elbow"][:, 1], joint["right_elbow"][:, 2] = 0, -1.1 - 0.5 * vigour * np.sin(2 * phase)
+        joint["right_elbow"][:, 1] = 0
+        joint["right_elbow"][:, 2] = -1.1 - 0.5 * vigour * np.sin(2 * phase)
     return angles
 
-# %% ../../nbs/motion/14_gaits.ipynb #ed8ba429
+# %% ../../nbs/motion/14_gaits.ipynb #d10269e5
 def gait(kind: str, frames: int, seed: int = 0) -> Poses:
     """One of `GAITS` at 20 frames a second; `seed` varies its tempo, vigour and starting phase."""
     tempo, vigour, start = keyed_rng(seed, f"gait/{kind}").uniform([0.92, 0.92, 0], [1.08, 1.08, 4 * np.pi])
     time = np.arange(frames) / 20
     phase = start + 2 * np.pi * tempo * (1.4 if kind == "run" else 0.95) * time
     rotations = from_rotvec(_angles(kind, phase, vigour))
-    rotations[:, 0] = yaw(time * (kind == "circle"))
+    rotations[:, 0] = yaw(time if kind == "circle" else np.zeros(frames))
     on_the_spot = Poses(T_POSE, np.zeros((frames, 3)), rotations).joints()
     ankles = on_the_spot[:, 7:9]
     planted = (np.cos((phase[1:] + phase[:-1]) / 2) > 0).astype(int)

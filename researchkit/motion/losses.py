@@ -26,8 +26,11 @@ def _carried() -> Array:
 def jacobian(features: Array) -> Array:
     """[T, 66, 67], the joints' movement for each of the first channels of humanml3d263 features [T, 263]."""
     joints = np.pad(features[:, 4:67].reshape(-1, 21, 3).astype(float), [(0, 0), (1, 0), (0, 0)])
-    moved, bones, below = np.zeros((len(joints), 22, 67, 3)), bones_of(joints), _carried()
-    moved[:, :, 0], moved[:, :, 1:4] = np.cross(UP, joints), np.eye(3)[[0, 2, 1]]
+    moved = np.zeros((len(joints), 22, 67, 3))
+    bones = bones_of(joints)
+    below = _carried()
+    moved[:, :, 0] = np.cross(UP, joints)
+    moved[:, :, 1:4] = np.eye(3)[[0, 2, 1]]
     for joint in range(1, 22):
         squared = np.maximum(np.square(bones[:, joint]).sum(-1), 1e-12)
         swings = np.cross(bones[:, joint, None], np.eye(3)) / squared[:, None, None]
@@ -41,7 +44,7 @@ def gram_sum(features: Array) -> Array:
     rows = jacobian(features).reshape(-1, 67)
     return np.asarray(rows.T @ rows / 22)
 
-# %% ../../nbs/motion/17_losses.ipynb #6ee2aea9
+# %% ../../nbs/motion/17_losses.ipynb #49af2f42
 KinematicLoss = Literal["none", "hml263_pos64norm_rest1", "hml263_trace", "hml263_path260"]
 
 
@@ -49,10 +52,11 @@ def kinematic_matrix(recipe: KinematicLoss, gram: Tensor, std: Tensor) -> Tensor
     """W from the mean of `gram_sum` and the 263 deviations: [260, 260] for the path recipe, else [263, 263]."""
     block = gram * std[:67] * std[:67, None]
     block = block if recipe == "hml263_trace" else block[3:, 3:]
-    rest, share = torch.eye(196, device=std.device), block / block.trace()
+    rest = torch.eye(196, device=std.device)
+    scaled = block / block.trace()
     if recipe == "hml263_pos64norm_rest1":
-        return torch.block_diag(rest[:3, :3], 64 * share, rest)  # type: ignore[no-any-return]
-    return (len(block) + 196) * torch.nn.functional.pad(share, (0, 196, 0, 196))
+        return torch.block_diag(rest[:3, :3], 64 * scaled, rest)  # type: ignore[no-any-return]
+    return (len(block) + 196) * torch.nn.functional.pad(scaled, (0, 196, 0, 196))
 
 # %% ../../nbs/motion/17_losses.ipynb #79845227
 def quadratic_error(residual: Tensor, matrix: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_assets', 'MotionRecipe']
 
-# %% ../../nbs/motion/25_recipe.ipynb #36022ae3
+# %% ../../nbs/motion/25_recipe.ipynb #47b3a854
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,34 +18,42 @@ from torch import Tensor, nn
 
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed
-from ..engine.loader import Batch, MicroBatch
+from ..engine.loader import Batch
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
-from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
+from ..engine.verbs.demo import run_demo
+from ..engine.wrapper import Wrapper
 from ..layers.pretrained import find_model
 from ..media.index import Skipped, Splits, subsample
 from ..media.paths import expand_paths
 from .config import PRESETS, EvalOptions, ImportOptions, MotionConfig, PredictOptions
 from .data.feed import MotionFeed
 from .data.readers import read_array
-from .data.store import Split, Statistics, capture_reader, open_data, statistics_of
-from .demo import preview_clips, run_demo
+from researchkit.motion.data.store import (
+    Split,
+    Statistics,
+    capture_reader,
+    open_data,
+    statistics_of,
+    write_humanml3d,
+)
+from .demo import DEMO, preview_clips
 from .gaits import write_gaits
 from .inference import IMPLIED, INHERITED, MotionModel, describe, write_prediction
 from .metrics import Evaluator, evaluator_files
 from .model.features import LAYOUTS
 from .model.network import open_encoder
-from .objective import Denoising
+from .objective import MotionObjective
 from .original import weights as convert
 from .original.options import FLOOD_DIFFUSION
 from .verbs.evaluate import evaluate, score
 from .verbs.explore import motion_views
-from .verbs.inspect import clips_picture, inspect_data, write_humanml3d
+from .verbs.inspect import clips_picture, inspect_data
 from ..show.grids import show_picture
 from ..show.panels import View
 from ..show.report import Section
 
-# %% ../../nbs/motion/25_recipe.ipynb #3e12f04c
+# %% ../../nbs/motion/25_recipe.ipynb #15c0bce6
 def check_assets(config: MotionConfig) -> None:
     """Refuse to go on without the files that `config` names, and list all that are missing."""
     problems = []
@@ -64,14 +72,17 @@ def check_assets(config: MotionConfig) -> None:
         problems.append(str(error))
     try:
         if problems and config.out and config.text_encoder != "words":
-            if not (source := find_model("text encoder", str(config.text_encoder))).file("config.json"):
+            source = find_model("text encoder", str(config.text_encoder))
+            if not source.file("config.json"):
                 raise source.error("it has no config.json")
     except UserError as error:
         problems.append(str(error))
+    if len(problems) > 1:
+        problems.insert(0, "some things are missing:")
     if problems:
-        raise UserError("\n  ".join(["some things are missing:"] * (len(problems) > 1) + problems))
+        raise UserError("\n  ".join(problems))
 
-# %% ../../nbs/motion/25_recipe.ipynb #ada0b224
+# %% ../../nbs/motion/25_recipe.ipynb #6b6129aa
 def _set_statistics(model: MotionModel, statistics: Statistics, split: Split, standardise_text: bool) -> None:
     model.mean.copy_(torch.from_numpy(statistics.mean))
     model.std.copy_(torch.from_numpy(statistics.std))
@@ -85,14 +96,15 @@ def _set_statistics(model: MotionModel, statistics: Statistics, split: Split, st
 def _kinematics(config: MotionConfig, statistics: Statistics) -> Tensor | None:
     if not config.loss_matrix:
         return None if statistics.gram is None else torch.tensor(statistics.gram, dtype=torch.float32)
-    size = len(statistics.mean) - 3 * config.follow_path
-    if (matrix := read_array(config.loss_matrix)).shape != (size, size):
+    size = len(statistics.mean) - (3 if config.follow_path else 0)
+    matrix = read_array(config.loss_matrix)
+    if matrix.shape != (size, size):
         raise Unreadable(
             config.loss_matrix, f"the loss matrix should be [{size}, {size}], not {list(matrix.shape)}"
         )
     return torch.tensor(matrix, dtype=torch.float32)
 
-# %% ../../nbs/motion/25_recipe.ipynb #b9bb6209
+# %% ../../nbs/motion/25_recipe.ipynb #35842b32
 _CONTRACTS = {
     "model": "a module like Denoiser: read(text), and "
     "model(x [B, N, C], levels, frames, mask, read text, sentence) -> [B, N, predicted channels]",
@@ -101,26 +113,27 @@ _CONTRACTS = {
     "dataset": "a sequence of (features [T, channels], caption)",
 }
 
+# %% ../../nbs/motion/25_recipe.ipynb #f173c9ee
+class MotionRecipe(Recipe[MotionConfig]):
+    """Streaming text-to-motion, from BVH files in to BVH files out."""
 
-class _Swappable(Denoising):
-    def __init__(self, model: MotionModel, config: MotionConfig, kinematics: Tensor | None, loss: Any) -> None:
-        super().__init__(model, config, kinematics)
-        self.own_loss = loss
+    name = "motion"
+    config_class = MotionConfig
+    presets = PRESETS
+    predict_options = PredictOptions
+    eval_options = EvalOptions
+    import_options = ImportOptions
+    original = FLOOD_DIFFUSION
+    directions = dict.fromkeys(["mse", "fid", "matching", "foot_skate", "jitter", "bone_variation"], "min")
+    directions |= dict.fromkeys(["r_precision_1", "r_precision_2", "r_precision_3"], "max")
+    companions = {"text_encoder": FrozenComponent(("text_encoder",))}
+    contracts = _CONTRACTS
 
-    def error(self, predicted: Tensor, target: Tensor) -> Tensor:
-        self.judged = shaped("the model's output", predicted, target.shape).detach(), target
-        return shaped("the loss", (self.own_loss or super().error)(predicted, target), target.shape[:2])
-
-    def forward(self, micro_batch: MicroBatch) -> dict[str, Term]:
-        terms, clips = super().forward(micro_batch), micro_batch["samples"]
-        return with_metrics(terms, self.metrics, clips["weight"], *self.judged, clips["scored"])
-
-# %% ../../nbs/motion/25_recipe.ipynb #ec3061d5
-class _MotionData(Recipe[MotionConfig]):
     def __init__(self, config: MotionConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
         check_assets(config)
-        self.data, self.rest = open_data(config, world, parts.dataset), capture_reader(config).rest
+        self.data = open_data(config, world, parts.dataset)
+        self.rest = capture_reader(config).rest
         self.config = config.updated(self.data.settled)
 
     @cached_property
@@ -142,7 +155,8 @@ class _MotionData(Recipe[MotionConfig]):
         return self.data.skipped
 
     def write_prepared(self) -> dict[str, Any]:
-        facts, out = self.prepare(), self.config.out
+        facts = self.prepare()
+        out = self.config.out
         if not out or (out / "config.yaml").exists():  # a run's own config names the run as `out`
             return facts
         data = open_data(self.config, self.world, with_test=True)
@@ -169,23 +183,9 @@ class _MotionData(Recipe[MotionConfig]):
         ]
         show_picture(clips_picture(clips[:max_n], self.rest))
 
-# %% ../../nbs/motion/25_recipe.ipynb #24523763
-class MotionRecipe(_MotionData):
-    """Streaming text-to-motion, from BVH files in to BVH files out."""
-
-    name = "motion"
-    config_class = MotionConfig
-    presets = PRESETS
-    predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
-    original = FLOOD_DIFFUSION
-    directions = dict.fromkeys(["mse", "fid", "matching", "foot_skate", "jitter", "bone_variation"], "min")
-    directions |= dict.fromkeys(["r_precision_1", "r_precision_2", "r_precision_3"], "max")
-    companions = {"text_encoder": FrozenComponent(("text_encoder",))}
-    contracts = _CONTRACTS
-
     @cached_property
     def text_encoder(self) -> Any:
-        """Held, so that the model finds it already open."""
+        """The text encoder, held here so that the model finds it already open."""
         return open_encoder(str(self.config.text_encoder), self.config.text_bf16)
 
     def describe_model(self) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class MotionRecipe(_MotionData):
         entries = (entry for split in self.data.splits.values() for entry in split.entries)
         model.check_lengths(caption.text for entry in entries for caption in entry.clip.captions)
         _set_statistics(model, self.statistics, self.data.splits["train"], config.standardise_text)
-        return _Swappable(model, config, _kinematics(config, self.statistics), self.parts.loss)
+        return MotionObjective(model, config, _kinematics(config, self.statistics), self.parts.loss)
 
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,13 +219,16 @@ class MotionRecipe(_MotionData):
 
     def scores(self, model: Any, step: int) -> dict[str, Any]:
         count = self.config.score_clips
-        if not (split := self.data.splits["val"].subsample(count if self.evaluator else count or 0)):
+        split = self.data.splits["val"].subsample(count if self.evaluator else count or 0)
+        if not split:
             return {}
         found = score(model, split, EvalOptions(seed=self.config.seed), self.world, self.evaluator)[0]
         return {name: value for name, value in found.items() if name == "extractor" or isinstance(value, float)}
 
     def preview(self, model: Any) -> dict[str, Picture]:
-        train, val, count = self.data.splits["train"], self.data.splits["val"], self.config.preview_clips
+        train = self.data.splits["train"]
+        val = self.data.splits["val"]
+        count = self.config.preview_clips
         covered = {entry.clip.folder for entry in val.entries}
         others = replace(train, entries=[entry for entry in train.entries if entry.clip.folder not in covered])
         with suppress(Unreadable):
@@ -253,7 +256,7 @@ class MotionRecipe(_MotionData):
 
     @classmethod
     def demo(cls, folder: Path, steps: int | None = None) -> Section:
-        return run_demo(cls, folder, steps)
+        return run_demo(cls, DEMO, folder, steps)
 
     @classmethod
     def explorer_views(cls, config: MotionConfig, model: Any) -> dict[str, View]:

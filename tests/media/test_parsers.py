@@ -24,7 +24,7 @@ from researchkit.media.recordio import RecordFile
 from researchkit.media.shards import ShardIndex
 from researchkit.media.tables import number_rows, read_table
 from researchkit.motion.data.bvh import read_bvh, write_bvh
-from researchkit.motion.data.index import read_captions, readings_of
+from researchkit.motion.data.index import caption_spans, read_captions
 from researchkit.motion.data.readers import CaptureReader
 from researchkit.motion.gaits import gait
 
@@ -234,7 +234,7 @@ PARSERS = {
     ),
     "captions.txt": (
         lambda _: b"walks#walk/VERB#0.0#0.0\nsits##1.0#2.5\n",
-        lambda path: readings_of(read_captions(path, []), 60, 20, segments=True),
+        lambda path: caption_spans(read_captions(path, []), 60, 20, segments=True),
     ),
     "a.yaml": (
         lambda _: b'lr: 1e-4\nsteps: &n 5\nseed: *n\nout: "~/a"\ndatasets:\n  - {name: a, data: [b], classes: 3}\n',

@@ -98,12 +98,12 @@ def captioned_take(folder, *rows, encoding="utf-8"):
 )
 def test_each_caption_is_used_and_only_within_its_span(tmp_path, rows, expected):
     data = opened(captioned_take(tmp_path, *rows))
-    assert [reading.runs for reading in data.splits["train"].entries[0].readings] == expected and not data.skipped
+    assert [span.runs for span in data.splits["train"].entries[0].spans] == expected and not data.skipped
 
 
 def test_a_span_past_the_end_is_reported(tmp_path, train, caplog):
     takes = captioned_take(tmp_path / "takes", "walks,0,2", "sits,12.5,15")
-    assert opened(takes).splits["train"].entries[0].readings[0].runs == (("walks", 40), ("", 59))
+    assert opened(takes).splits["train"].entries[0].spans[0].runs == (("walks", 40), ("", 59))
     said = succeed(train(takes, tmp_path / "run")).err + caplog.text
     assert "'sits': its span from 12.5 to 15 seconds lies past" in said
 
@@ -178,7 +178,7 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "captions.csv").write_bytes(text.encode(encoding))
     (tmp_path / "._walk_000.bvh").write_bytes(b"\0")
     data = opened(tmp_path)
-    found = {name: [entry.readings[0].runs for entry in split.entries] for name, split in data.splits.items()}
+    found = {name: [entry.spans[0].runs for entry in split.entries] for name, split in data.splits.items()}
     assert found == {"train": [(("café, au lait", 7),)], "val": [(("runs", 7),)]} and not data.skipped
 
 

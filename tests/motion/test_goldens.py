@@ -19,10 +19,10 @@ from researchkit.motion.metrics import OWN_TAGS, TAGS, Evaluator, diversity, fid
 from researchkit.motion.model import skeleton
 from researchkit.motion.model.features import Decoder, canonical, decode, encode
 from researchkit.motion.model.network import frame_mask, lay_out
-from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, sample
-from researchkit.motion.model.schedule import Clock, Flow, band_at, coefficients, pack, packed_mask
+from researchkit.motion.model.sampling import FeatureStream, GuidedDenoiser, Sampler, sample
+from researchkit.motion.model.schedule import Flow, TimestepSchedule, band_at, coefficients, pack, packed_mask
 from researchkit.motion.model.skeleton import from_6d
-from researchkit.motion.objective import Denoising
+from researchkit.motion.objective import MotionObjective
 
 pytestmark = pytest.mark.golden
 
@@ -109,7 +109,7 @@ def test_the_kinematic_matrix(golden):
 def test_the_schedule(golden, case):
     known = golden("schedule")
     frames, band, steps, context = known[f"{case}_config"].tolist()
-    clock = Clock(band, steps)
+    clock = TimestepSchedule(band, steps)
     close(
         torch.stack([clock.levels(step, 0, frames) for step in range(clock.total(frames))]), known[f"{case}_levels"]
     )
@@ -199,13 +199,16 @@ def test_the_packed_loss(models, known):
     assert packed_mask(clips["frames"], clips["group"], clips["sees"])[0].equal(known["loss_mask"].bool())
     clips |= {"features": known["loss_features"][None], "noise": known["loss_eps"][None], "weight": torch.ones(1)}
     clips |= {"texts": [["a", "b"]], "sentence": (torch.arange(frames) >= known["switch"]).long()[None]}
-    wrapper = Denoising(models[0], MotionConfig(), known["loss_W"])
-    close(wrapper.predict(clips)[0][0], known["loss_pred"])
+    wrapper = MotionObjective(models[0], MotionConfig(), known["loss_W"])
+    outputs = []
+    with models[0].network.register_forward_hook(lambda network, inputs, output: outputs.append(output)):
+        wrapper({"samples": clips})
+    close(outputs[0][0], known["loss_pred"])
     close(wrapper({"samples": clips})["mse"].total, known["loss_mse"])
     close(wrapper({"samples": clips})["denoising"].total, known["loss_quadratic"])
 
 
-SAMPLER = Sampler(Clock(4, 8), guidance=4.0)
+SAMPLER = Sampler(TimestepSchedule(4, 8), guidance=4.0)
 SAMPLERS = {"sample": SAMPLER, "sample_x0": replace(SAMPLER, flow=Flow(prediction="x0")), "sample_path": SAMPLER}
 SAMPLERS["sample_context8"] = replace(SAMPLER, context=8)
 
@@ -220,7 +223,7 @@ def test_samples_offline_and_streamed(models, known, name):
         known[name],
         1e-3,
     )
-    stream = FeatureStream(Guide(model.network, model.encode, sampler, cached=sampler.context is None))
+    stream = FeatureStream(GuidedDenoiser(model.network, model.encode, sampler, cached=sampler.context is None))
     out = [
         stream.push((text,), noise[n, None], None if path is None else path[n, None])
         for n, text in enumerate(prompts)

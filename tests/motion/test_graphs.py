@@ -13,8 +13,8 @@ from support import devices
 from researchkit.motion.config import MotionConfig
 from researchkit.motion.inference import MotionModel, describe
 from researchkit.motion.model.network import random_denoiser
-from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, StaticGuidedDenoiser
-from researchkit.motion.model.schedule import Clock
+from researchkit.motion.model.sampling import FeatureStream, GuidedDenoiser, Sampler, StaticGuidedDenoiser
+from researchkit.motion.model.schedule import TimestepSchedule
 from researchkit.motion.model.skeleton import T_POSE
 
 LONG = " ".join(f"word{number}" for number in range(40))  # more tokens than the first bucket holds
@@ -28,7 +28,7 @@ def random_model(channels=263):
 @settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(["walk on", "", LONG]), min_size=1, max_size=6),
-    st.builds(lambda band, pace: Clock(band, band * pace), st.integers(1, 8), st.integers(1, 2)),
+    st.builds(lambda band, pace: TimestepSchedule(band, band * pace), st.integers(1, 8), st.integers(1, 2)),
     st.sampled_from(["partial", "causal"]),
     st.sampled_from([1.0, 2.5]),
     st.sampled_from([8, 9, 15]),
@@ -38,7 +38,7 @@ def test_fixed_shapes_change_nothing(texts, clock, attention, guidance, context,
     model, sampler = random_model(6), Sampler(clock, attention=attention, guidance=guidance, context=context)
     noise, clean = torch.randn(2, 6 * len(texts), 2, 6, generator=torch.Generator().manual_seed(0))
     results = []
-    for kind in (Guide, StaticGuidedDenoiser):
+    for kind in (GuidedDenoiser, StaticGuidedDenoiser):
         stream = FeatureStream(kind(model.network, model.encode, sampler))
         pieces = [
             stream.push((texts[n // 6], "stop"), frame, given=clean[n] if n < history else None)
@@ -61,19 +61,19 @@ def test_replayed_graphs_give_the_motion_of_the_cpu(device, compiled):
     np.testing.assert_allclose(motion_of(model.to(device), compile=compiled), expected, atol=5e-3)
     stream = model.stream()
     stream.push("walk", 5), stream.push(LONG, 5)
-    assert list(stream.source.frames.guide.recordings) == [32, 64]
+    assert list(stream.source.frames.denoiser.graphs) == [32, 64]
 
 
 @devices
 def test_16_bits_are_kept_from_when_the_stream_was_made(device):
     model, noise = random_model(6).to(device), torch.randn(20, 1, 6, device=device)
-    sampler = Sampler(Clock(3, 3), guidance=1, context=12)
+    sampler = Sampler(TimestepSchedule(3, 3), guidance=1, context=12)
 
     def frames(guide):
         stream = FeatureStream(guide)
         return torch.cat([stream.push(("walk",), frame) for frame in noise], 1)
 
-    exact = frames(Guide(model.network, model.encode, sampler))
+    exact = frames(GuidedDenoiser(model.network, model.encode, sampler))
     with torch.autocast(device, torch.bfloat16):
         guide = StaticGuidedDenoiser(model.network, model.encode, sampler, recorded=device == "cuda")
     assert 1e-4 < (frames(guide) - exact).norm() / exact.norm() < 0.03
@@ -84,7 +84,7 @@ def test_16_bits_are_kept_from_when_the_stream_was_made(device):
 def test_a_dropped_stream_frees_its_memory_at_once(device):
     stream = random_model().to(device).stream()
     stream.push("walk", 5)
-    guide = weakref.ref(stream.source.frames.guide)
+    guide = weakref.ref(stream.source.frames.denoiser)
     gc.disable()
     try:
         del stream

@@ -11,10 +11,10 @@ from researchkit.core.errors import UserError
 from researchkit.motion.config import MotionConfig, SamplingOptions
 from researchkit.motion.inference import MotionModel, describe
 from researchkit.motion.model.network import frame_mask, random_denoiser
-from researchkit.motion.model.sampling import FeatureStream, Guide, Sampler, sample
-from researchkit.motion.model.schedule import Clock, Flow, band_at, draw_clocks, pack
+from researchkit.motion.model.sampling import FeatureStream, GuidedDenoiser, Sampler, sample
+from researchkit.motion.model.schedule import Flow, TimestepSchedule, band_at, draw_clocks, pack
 from researchkit.motion.model.skeleton import T_POSE
-from researchkit.motion.objective import Denoising
+from researchkit.motion.objective import MotionObjective
 
 NOISES, PREDICTIONS = ["linear", "exponential", "exponential_rev", "diffusion"], ["vel", "x0", "eps"]
 
@@ -67,7 +67,7 @@ def test_packed_windows_give_the_loss_of_separate_passes(
     clips = {name: torch.tensor(value)[None] for name, value in pack(frames, band, clocks)._asdict().items()}
     clips |= {"features": clean[None], "noise": noise[None], "sentence": sentence[None], "weight": torch.ones(1)}
     clips |= {"levels": clips["levels"].float(), "texts": [["walk on", "stop"]]}
-    packed = Denoising(model, MotionConfig(prediction=prediction, cross_rope=cross_rope))({"samples": clips})[
+    packed = MotionObjective(model, MotionConfig(prediction=prediction, cross_rope=cross_rope))({"samples": clips})[
         "denoising"
     ].total
     torch.testing.assert_close(packed, torch.cat(errors).square().mean())
@@ -76,7 +76,7 @@ def test_packed_windows_give_the_loss_of_separate_passes(
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(["walk on", "stop", ""]), min_size=1, max_size=10),
-    st.builds(lambda band, pace: Clock(band, band * pace), st.integers(1, 4), st.integers(1, 2)),
+    st.builds(lambda band, pace: TimestepSchedule(band, band * pace), st.integers(1, 4), st.integers(1, 2)),
     st.builds(Flow, st.sampled_from(NOISES), st.sampled_from(PREDICTIONS)),
     st.sampled_from(["partial", "causal", "full"]),
     st.sampled_from([1.0, 2.5]),
@@ -94,7 +94,7 @@ def test_cached_streaming_equals_offline_sampling(
         Sampler(clock, flow, attention, guidance, None, 10, churn, cross_rope),
         kicks(999, len(prompts)),
     )
-    stream = FeatureStream(Guide(model.network, model.encode, sampler), lambda *key: kicks(*key)[None])
+    stream = FeatureStream(GuidedDenoiser(model.network, model.encode, sampler), lambda *key: kicks(*key)[None])
     out = [stream.push((text,), frame[None]) for text, frame in zip(prompts, noise, strict=True)]
     assert sum(piece.shape[1] for piece in out) == max(len(prompts) - clock.band + 1, 0)
     expected = sample(model.network, model.encode, sampler, prompts, noise, kicks=kicks)
@@ -181,7 +181,7 @@ def test_a_motion_past_the_limit_is_refused():
 def test_what_a_stream_holds_is_bounded(run):
     def held():
         frames = stream.source.frames
-        return frames.x.numel(), len(frames.prompts), sum(memory.held.numel() for memory in frames.guide.memories)
+        return frames.x.numel(), len(frames.prompts), sum(cache.held.numel() for cache in frames.denoiser.caches)
 
     stream, sizes = rk.load(run, device="cpu").stream(), []
     for number in range(1100):  # past frame 1,024, where the original's positions wrap round

@@ -39,7 +39,7 @@ from researchkit.motion.model.skeleton import (
     unit,
 )
 
-# %% ../../../nbs/motion/data/07_bvh.ipynb #3bf2e52d
+# %% ../../../nbs/motion/data/07_bvh.ipynb #cb94b105
 @dataclass(frozen=True)
 class Bvh:
     """A file's contents, in its own units and axes."""
@@ -52,7 +52,7 @@ class Bvh:
     fps: float
 
     def positions(self) -> Array:
-        """Of every joint, [T, J, 3]."""
+        """The position of every joint in every frame, [T, J, 3]."""
         columns = zip(self.channels, np.ravel(self.values.any(0)), strict=True)
         placed = {0} | {joint for (joint, channel), used in columns if used and channel.endswith("position")}
         positions = np.empty((len(self.values), len(self.names), 3))
@@ -71,7 +71,7 @@ class Bvh:
         return forward_kinematics(self.parents, offsets, rotations)
 
     def ancestors(self, joint: int) -> list[int]:
-        """From the root down to the joint's parent."""
+        """The joints from the root down to this one's parent."""
         parent = self.parents[joint]
         return [] if parent < 0 else [*self.ancestors(parent), parent]
 
@@ -95,10 +95,13 @@ def _number(word: str) -> float:
 def _is_comment(line: str) -> bool:
     return line.lstrip().startswith(("#", "//"))
 
-# %% ../../../nbs/motion/data/07_bvh.ipynb #a0f5ca3d
+# %% ../../../nbs/motion/data/07_bvh.ipynb #8adb6d05
 class _Words:
     def __init__(self, path: Path, lines: list[str]) -> None:
-        self.path, self.line, self.lines, self.left = path, 0, lines, deque[str]()
+        self.path = path
+        self.line = 0
+        self.lines = lines
+        self.left = deque[str]()
 
     def error(self, problem: str) -> Unreadable:
         return Unreadable(self.path, f"line {max(self.line, 1)}: {problem}")
@@ -107,10 +110,10 @@ class _Words:
         while not self.left:
             if self.line == len(self.lines):
                 raise self.error("the file ends before its frames begin; export or copy it again")
-            line, self.line = self.lines[self.line], self.line + 1
-            line = re.sub(
-                r"(?i)^\s*+(frames|frame|end)\s*+(time|site|(?=:))\s*+:?", r"\1 \2 ", line
-            )  # FrameTime:0.1
+            line = self.lines[self.line]
+            self.line += 1
+            # Part such words as FrameTime:0.1
+            line = re.sub(r"(?i)^\s*+(frames|frame|end)\s*+(time|site|(?=:))\s*+:?", r"\1 \2 ", line)
             words = () if _is_comment(line) else re.findall(r"[{}]|[^\s{}]+", line)
             self.left.extend(filter(None, (word.rstrip(":") for word in words)))
         return self.left[0]
@@ -124,7 +127,8 @@ class _Words:
 
     def name(self) -> str:
         """The words up to the opening brace."""
-        line, parts = self.line, []
+        line = self.line
+        parts = []
         while (word := self.next()) != "{":
             if word.upper() == "OFFSET" and self.line > line:
                 raise Unreadable(self.path, f"line {line}: the joint has no opening brace")
@@ -132,7 +136,9 @@ class _Words:
         return " ".join(parts).strip('"')
 
     def number(self) -> float:
-        if not abs(value := _number(word := self.next())) < _LARGEST:
+        word = self.next()
+        value = _number(word)
+        if not abs(value) < _LARGEST:
             raise self.error(f"expected a number, but found {word[:30]!r}")
         return value
 
@@ -148,14 +154,15 @@ def _channels(words: _Words) -> list[str]:
         raise words.error(f"a joint has from 0 to {len(_CHANNELS)} channels, not {count:g}")
     return [words.next(*_CHANNELS).lower() for _ in range(int(count))]
 
-# %% ../../../nbs/motion/data/07_bvh.ipynb #756fa2f4
+# %% ../../../nbs/motion/data/07_bvh.ipynb #02a3b20d
 def _hierarchy(words: _Words) -> Iterator[tuple[str, int, list[float], list[str]]]:
     """The name, parent, offset and channels of each joint."""
     words.next("HIERARCHY")
     names: list[str] = []
     inside = [-1]
     while inside[1:] or not names:
-        if (word := words.next(*(("JOINT", "END", "}") if names else ("ROOT",)))) == "}":
+        word = words.next("JOINT", "END", "}") if names else words.next("ROOT")
+        if word == "}":
             inside.pop()
             continue
         if len(inside) > MAX_NESTING:
@@ -172,7 +179,7 @@ def _hierarchy(words: _Words) -> Iterator[tuple[str, int, list[float], list[str]
     if words.peek().upper() == "ROOT":
         raise words.error("a second skeleton begins here; export each performer to a file of their own")
 
-# %% ../../../nbs/motion/data/07_bvh.ipynb #4742c217
+# %% ../../../nbs/motion/data/07_bvh.ipynb #46aed897
 def _frames(words: _Words, announced: int, columns: int, joints: int) -> Array:
     lines = enumerate(words.lines[words.line :], start=words.line + 1)
     filled = [(number, line) for number, line in lines if line.strip() and not _is_comment(line)]
@@ -182,13 +189,15 @@ def _frames(words: _Words, announced: int, columns: int, joints: int) -> Array:
         raise words.error(over_limit("joints times frames", MAX_JOINT_FRAMES, "cut it into shorter takes"))
     rows = []
     for words.line, line in filled:  # noqa: B020
-        if len(cells := line.replace(",", ".").split()) != columns:
+        cells = line.replace(",", ".").split()
+        if len(cells) != columns:
             raise words.error(f"a frame has {len(cells)} numbers, but the joints have {columns} channels")
         try:
             rows.append(np.array(cells, float))
         except ValueError:
             rows.append(np.array([_number(cell) for cell in cells]))
-        if not (sound := np.abs(rows[-1]) < _LARGEST).all():
+        sound = np.abs(rows[-1]) < _LARGEST
+        if not sound.all():
             raise words.error(f"a frame has {cells[sound.argmin()][:30]!r} in place of a number")
     if len(rows) < max(announced, 1):
         raise words.error(f"the file announces {announced} frames and has {len(rows)}; export or copy it again")
@@ -196,7 +205,8 @@ def _frames(words: _Words, announced: int, columns: int, joints: int) -> Array:
 
 # %% ../../../nbs/motion/data/07_bvh.ipynb #51415354
 def _rate(seconds: float) -> float:
-    whole, digits = max(round(1 / seconds), 1), len(f"{seconds:.9f}".rstrip("0").partition(".")[2])
+    whole = max(round(1 / seconds), 1)
+    digits = len(f"{seconds:.9f}".rstrip("0").partition(".")[2])
     return float(whole) if digits > 2 and abs(1 / whole - seconds) < 10.0**-digits else 1 / seconds
 
 # %% ../../../nbs/motion/data/07_bvh.ipynb #bc4c57c2
@@ -221,7 +231,8 @@ def _header(bones: Array, joint: int, depth: int, order: list[int]) -> Iterator[
         return "OFFSET " + " ".join(f"{value:.6f}" for value in vector)
 
     order.append(joint)
-    tab, channels = "\t" * depth, "3" if joint else "6 Xposition Yposition Zposition"
+    tab = "\t" * depth
+    channels = "3" if joint else "6 Xposition Yposition Zposition"
     yield from (
         f"{tab}{'JOINT' if joint else 'ROOT'} {JOINTS[joint]}",
         f"{tab}{{",
@@ -238,7 +249,8 @@ def _header(bones: Array, joint: int, depth: int, order: list[int]) -> Iterator[
 def write_bvh(path: str | Path, poses: Poses, fps: float) -> None:
     """Write the poses atomically."""
     order: list[int] = []
-    header, frames = ["HIERARCHY", *_header(bones_of(poses.rest), 0, 0, order)], len(poses.root)
+    header = ["HIERARCHY", *_header(bones_of(poses.rest), 0, 0, order)]
+    frames = len(poses.root)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Gimbal lock")  # the angles are still right
         angles = Rotation.from_matrix(poses.rotations[:, order].reshape(-1, 3, 3)).as_euler("YZX")

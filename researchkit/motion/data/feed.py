@@ -19,35 +19,35 @@ from ...core.randomness import keyed_rng
 from ...engine.feeds import Feed, Row, Sample
 from ...engine.plans import OnePass, Plan, Rows, Shuffled
 from ..config import MotionConfig
-from .index import Reading
+from .index import CaptionSpan
 from .store import HeldStore, Split
 from ..model.features import LAYOUTS
 from ..model.schedule import Packed, draw_clocks, pack
 from ..model.skeleton import Array
 
-# %% ../../../nbs/motion/data/13_feed.ipynb #08a297d7
+# %% ../../../nbs/motion/data/13_feed.ipynb #86f5b3ee
 @dataclass(frozen=True)
 class Crop:
     """Frames with their prompts."""
 
     features: Array
     prompts: list[str]
-    reading: Reading | None = None  # that it came from
+    span: CaptionSpan | None = None  # that it came from
 
 
 def draw_crop(split: Split, number: int, longest: int, rng: np.random.Generator) -> Crop:
     """At most `longest` frames of a clip."""
-    _, row, readings = split.entries[number]
+    _, row, spans = split.entries[number]
     read: Callable[[slice], Array] = partial(split.store.features, row)
     if isinstance(split.store, HeldStore):
         drawn, captions = split.store.item(row)
         read = drawn.__getitem__
-        readings = [Reading(0, ((caption.text, len(drawn)),)) for caption in captions]
-    reading = readings[rng.integers(len(readings))]
-    frames = min(reading.frames, longest)
-    skip = int(rng.integers(reading.frames - frames + 1))
-    start = reading.start + skip
-    return Crop(read(slice(start, start + frames)), reading.prompts(skip, frames), reading)
+        spans = [CaptionSpan(0, ((caption.text, len(drawn)),)) for caption in captions]
+    span = spans[rng.integers(len(spans))]
+    frames = min(span.frames, longest)
+    skip = int(rng.integers(span.frames - frames + 1))
+    start = span.start + skip
+    return Crop(read(slice(start, start + frames)), span.prompts(skip, frames), span)
 
 # %% ../../../nbs/motion/data/13_feed.ipynb #bb64892a
 def spliced(first: Crop, second: Crop, longest: int, fade: int, rng: np.random.Generator) -> Crop:
@@ -59,7 +59,7 @@ def spliced(first: Crop, second: Crop, longest: int, fade: int, rng: np.random.G
     features[cut : cut + fade] += old * (first.features[cut : cut + fade] - second.features[:fade])
     return Crop(features[:longest], (first.prompts[:cut] + second.prompts)[:longest])
 
-# %% ../../../nbs/motion/data/13_feed.ipynb #0bc96430
+# %% ../../../nbs/motion/data/13_feed.ipynb #11f37d07
 @dataclass(frozen=True, eq=False)
 class Balanced:
     """Batches in which each distinct caption is equally likely."""
@@ -70,8 +70,8 @@ class Balanced:
 
     @classmethod
     def of(cls, split: Split, batch_size: int, seed: int) -> "Balanced":
-        """For the clips of `split`."""
-        said = [{text for reading in entry.readings for text, _ in reading.runs} for entry in split.entries]
+        """The balanced batch plan for the clips of `split`."""
+        said = [{text for span in entry.spans for text, _ in span.runs} for entry in split.entries]
         counts = Counter(text for texts in said for text in texts)
         chances = np.cumsum([sum(1 / counts[text] for text in sorted(texts)) for texts in said])
         return cls(chances / chances[-1], batch_size, seed)
@@ -81,18 +81,20 @@ class Balanced:
         return max(1, len(self.cumulative) // self.batch_size)
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        """The numbers of `count` clips."""
+        """Draw the numbers of `count` clips."""
         return np.searchsorted(self.cumulative, rng.random(count))
 
     def __call__(self, step: int) -> Plan:
         return {"samples": Rows(self.draw(keyed_rng(self.seed, "balance", step), self.batch_size))}
 
-# %% ../../../nbs/motion/data/13_feed.ipynb #5cfdb6fe
+# %% ../../../nbs/motion/data/13_feed.ipynb #0c0adbba
 class MotionFeed(Feed):
     """Packed windows of cropped clips."""
 
     def __init__(self, split: Split, config: MotionConfig, training: bool) -> None:
-        self.split, self.config, self.channels = split, config, LAYOUTS[str(config.representation)].channels
+        self.split = split
+        self.config = config
+        self.channels = LAYOUTS[str(config.representation)].channels
         self.balanced = Balanced.of(split, config.batch_size, config.seed) if training and config.balance else None
         if training:
             self.sampler = self.balanced or Shuffled(len(split), config.batch_size, config.seed)
@@ -103,7 +105,8 @@ class MotionFeed(Feed):
         return len(self.split)
 
     def load(self, row: Row) -> Sample:
-        config, rng = self.config, row.rng("crop")
+        config = self.config
+        rng = row.rng("crop")
         crop = draw_crop(self.split, row.index, config.window_length, rng)
         if row.training and rng.random() < config.splice:
             other = self.balanced.draw(rng, 1)[0] if self.balanced else rng.integers(len(self))
@@ -116,7 +119,8 @@ class MotionFeed(Feed):
 
     def collate(self, samples: list[Sample]) -> dict[str, Any]:
         """Clips are padded to the longest, or for a compiled network to the longest possible."""
-        batch, config = super().collate(samples), self.config
+        batch = super().collate(samples)
+        config = self.config
         if config.compile:
             tokens = config.window_length + config.windows * config.band
             lengths = dict.fromkeys(("features", "noise", "sentence"), config.window_length)
@@ -125,17 +129,21 @@ class MotionFeed(Feed):
         return batch
 
     def _sample(self, crop: Crop, row: Row) -> Sample:
-        config, rng, frames = self.config, row.rng("noise"), len(crop.prompts)
+        config = self.config
+        rng = row.rng("noise")
+        frames = len(crop.prompts)
         prompts = [""] * frames if row.training and rng.random() < config.text_dropout else crop.prompts
         texts = list(dict.fromkeys(prompts))
         windows = config.windows if config.attention == "partial" else 1
         clocks = draw_clocks(frames, config.band, windows, rng, config.band_tail)
         packed = pack(frames, config.band, clocks, config.attention)
-        jitter = row.training * config.level_jitter * rng.standard_normal(len(packed.levels))
+        deviation = config.level_jitter if row.training else 0.0
+        jitter = deviation * rng.standard_normal(len(packed.levels))
+        noised_channels = self.channels - 3 if config.follow_path else self.channels
         return packed._asdict() | {
             "levels": (packed.levels + jitter).clip(0, 1),
             "features": crop.features,
-            "noise": rng.standard_normal((frames, self.channels - 3 * config.follow_path), np.float32),
+            "noise": rng.standard_normal((frames, noised_channels), np.float32),
             "texts": texts,
             "sentence": np.array([texts.index(prompt) for prompt in prompts]),
         }

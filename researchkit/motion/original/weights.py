@@ -61,7 +61,7 @@ def _statistics(state: Mapping[str, Any], follow_path: bool, text_width: int) ->
     std = torch.where(std < (1e-3 if follow_path else 1e-6), 1, std)
     return {"mean": mean, "std": std, "text_mean": torch.zeros(text_width), "text_std": torch.ones(text_width)}
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #92e97143
+# %% ../../../nbs/motion/original/22_weights.ipynb #ae0360c0
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """Carry out the `import` verb."""
     content = read_weights(file)
@@ -69,10 +69,8 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         state = {key.replace("_orig_mod.", ""): value for key, value in content.get("state_dict", content).items()}
         weights, kind = _network(content, state, options.weights, file)
         weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)
-        sizes, channels = (
-            _sizes(weights),
-            weights["patch_embedding.weight"].shape[1] * math.prod(options.spatial_shape),
-        )
+        sizes = _sizes(weights)
+        channels = weights["patch_embedding.weight"].shape[1] * math.prod(options.spatial_shape)
         text_width = weights["text_embedding.0.weight"].shape[1]
         tensors = {f"network.{key}": value for key, value in weights.items()} | _statistics(
             state, sizes["follow_path"], text_width
@@ -81,12 +79,12 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         raise UserError(
             f"{file} is not a checkpoint of FloodDiffusion 2 (problem: {error}); check the file"
         ) from error
-    layout, given = (
-        layout_with(channels),
-        {name: value for name, value in vars(options).items() if name != "weights"},
-    )
+    layout = layout_with(channels)
+    given = {name: value for name, value in vars(options).items() if name != "weights"}
     sampling = (
-        {"guidance": 2.0, "window_length": 300} if channels == 138 else {"guidance": 4.0 - sizes["follow_path"]}
+        {"guidance": 2.0, "window_length": 300}
+        if channels == 138
+        else {"guidance": 3.0 if sizes["follow_path"] else 4.0}
     )
     found = {
         "representation": layout,
@@ -107,7 +105,8 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         f"{config.attention} attention, {config.noise_type} noise, {config.prediction} prediction, "
         f"{config.text_encoder}"
     ]
-    notes += [] if layout else [f"no known representation has {channels} channels, so it can only give features"]
+    if not layout:
+        notes.append(f"no known representation has {channels} channels, so it can only give features")
     if layout in ("mei138", "soma271") and not options.rest_joints:
         notes.append("joints are placed on a stand-in skeleton; give SMPL's with --rest-joints")
     files = {}
@@ -123,7 +122,9 @@ def start_from(
     model: MotionModel, description: Mapping[str, Any], tensors: Mapping[str, Tensor], source: object
 ) -> list[str]:
     """Load a stored model into `model`, and return a line for each thing that was made anew."""
-    own, given, notes = model.state_dict(), dict(tensors), []
+    own = model.state_dict()
+    given = dict(tensors)
+    notes = []
     if any(description[name] != model.description[name] for name in ("text_encoder", "text_width")):
         given |= {
             key: value for key, value in own.items() if key.startswith(("text_", "network.text_embedding.0."))

@@ -46,7 +46,7 @@ from researchkit.motion.metrics import (
 from ..model.features import encode
 from ..model.skeleton import Array, resample
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #fd9fa35a
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #333d61b2
 class Pair(NamedTuple):
     """A real motion, and the model's for the same words."""
 
@@ -61,7 +61,7 @@ def _crop(model: MotionModel, split: Split, number: int, seed: int) -> Crop:
 
 
 def generate_pairs(model: MotionModel, split: Split, options: EvalOptions, world: World) -> Iterator[Pair]:
-    """This process's share of the split's pairs."""
+    """Generate this process's shard of the split's pairs."""
     by_length: dict[int, list[int]] = defaultdict(list)
     for number in range(len(split)):
         by_length[len(_crop(model, split, number, options.seed).prompts)].append(number)
@@ -75,19 +75,19 @@ def generate_pairs(model: MotionModel, split: Split, options: EvalOptions, world
         generated = model.generate([crop.prompts for crop in crops], seeds, options, paths)
         for number, crop, features in zip(numbers, crops, generated, strict=True):
             real = Motion(crop.features, model.fps, crop.prompts, rest=model.rest)
-            sentence = (crop.reading and crop.reading.tagged) or " ".join(dict.fromkeys(crop.prompts))
+            sentence = (crop.span and crop.span.tagged) or " ".join(dict.fromkeys(crop.prompts))
             yield Pair(number, sentence, real, replace(real, features=features, smoothing=options.smoothing))
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #c6295b83
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #9a4c6330
 @dataclass(frozen=True)
 class MotionScorer:
-    """Measures one motion."""
+    """Measures and embeds single motions."""
 
     evaluator: Evaluator | None
     corrected: bool  # whether the features lack the published quirks
 
     def embed(self, motion: Motion) -> Array:
-        """For FID and diversity."""
+        """The motion as one vector, for FID and diversity."""
         if self.evaluator is None:
             return kinematic_embedding(motion.joints, motion.fps)
         if motion.features.shape[1] == 263 and motion.fps == 20 and not (self.corrected or motion.smoothing):
@@ -96,7 +96,7 @@ class MotionScorer:
         return self.evaluator.motion(encode(joints if len(joints) > 1 else joints[[0, 0]]))
 
     def measure(self, pair: Pair) -> dict[str, Any]:
-        """The real motion's values have the prefix `gt_`."""
+        """Measure both motions of a pair. The real one's values have the prefix `gt_`."""
         found: dict[str, Any] = {
             "number": pair.number,
             "frames": len(pair.real.features),
@@ -104,12 +104,13 @@ class MotionScorer:
         }
         found["caption"] = " | ".join(text for text, _ in runs_of(pair.real.captions))
         for prefix, motion in (("", pair.generated), ("gt_", pair.real)):
-            if not np.isfinite(joints := motion.joints).all():
+            joints = motion.joints
+            if not np.isfinite(joints).all():
                 raise UserError(f"the motion for {found['caption']!r} is not finite; try another --checkpoint")
-            values = foot_skate(joints, motion.fps), jitter(joints, motion.fps), bone_variation(joints)
-            found |= dict(
-                zip((prefix + name for name in _PER_CLIP), (*values, ground_speed(joints, motion.fps)), strict=True)
-            )
+            found[f"{prefix}foot_skate"] = foot_skate(joints, motion.fps)
+            found[f"{prefix}jitter"] = jitter(joints, motion.fps)
+            found[f"{prefix}bone_variation"] = bone_variation(joints)
+            found[f"{prefix}speed"] = ground_speed(joints, motion.fps)
             found[f"{prefix}embedding"] = self.embed(motion)
         if self.evaluator and self.evaluator.vocabulary:
             found["text"] = self.evaluator.text(pair.sentence)
@@ -128,7 +129,8 @@ def _summary(rows: Sequence[dict[str, Any]], options: EvalOptions) -> dict[str, 
     }
     scores = {"fid": fid(stacked["gt_embedding"], stacked["embedding"])}
     for prefix in ("", "gt_"):
-        embeddings, rng = stacked[f"{prefix}embedding"], keyed_rng(options.seed, "diversity")
+        embeddings = stacked[f"{prefix}embedding"]
+        rng = keyed_rng(options.seed, "diversity")
         own = retrieval(stacked["text"], embeddings) if "text" in stacked else {}
         own["diversity"] = diversity(embeddings, options.diversity_pairs, rng)
         for name in _PER_CLIP:
@@ -145,7 +147,8 @@ def plain_name(name: str) -> str:
 
 def _write_clip(pair: Pair, split: Split, options: EvalOptions, folder: Path) -> None:
     clip = split.entries[pair.number].clip
-    folder, name = folder / plain_name(clip.folder.name), plain_name(clip.name.removesuffix(".npy"))
+    folder = folder / plain_name(clip.folder.name)
+    name = plain_name(clip.name.removesuffix(".npy"))
     write_array(folder / "feature" / f"{name}.npy", pair.generated.features)
     with atomic_file(folder / "text" / f"{name}.txt") as partial:
         partial.write_text("".join(f"{text}\n" for text, _ in runs_of(pair.real.captions)), "utf-8", "replace")
@@ -156,33 +159,35 @@ def _write_clip(pair: Pair, split: Split, options: EvalOptions, folder: Path) ->
             shown[f"{place}: {other.name}"] = replace(pair.real, features=read_array(file))
     save_comparison(folder / "video" / f"{name}.mp4", shown)
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #5d5328a6
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #dba641a9
 def score(
     model: MotionModel, split: Split, options: EvalOptions, world: World, evaluator: Evaluator | None = None
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The scores, and the first repeat's measurements of each clip. All processes call this together."""
-    judge, repeats = MotionScorer(evaluator, model.description["corrected"]), []
+    scorer = MotionScorer(evaluator, model.description["corrected"])
+    repeats = []
 
-    def mine(seeded: EvalOptions) -> Iterator[dict[str, Any]]:
+    def measure_shard(seeded: EvalOptions) -> Iterator[dict[str, Any]]:
         for pair in generate_pairs(model, split, seeded, world):
             if options.clips and seeded.seed == options.seed:
                 _write_clip(pair, split, options, options.clips)
-            yield judge.measure(pair)
+            yield scorer.measure(pair)
 
     first: list[dict[str, Any]] = []
     for repeat in range(options.repeats):
         seeded = replace(options, seed=options.seed + repeat)
-        shares = world.together(lambda: list(mine(seeded)))  # noqa: B023
-        rows = sorted((row for share in shares for row in share), key=lambda row: row["number"])
+        shards = world.together(lambda: list(measure_shard(seeded)))  # noqa: B023
+        rows = sorted((row for shard in shards for row in shard), key=lambda row: row["number"])
         first = first or rows
         repeats.append(_summary(rows, seeded))
     scores: dict[str, Any] = {}
     for name in repeats[0]:
         scores[name], half = over_repeats([repeat[name] for repeat in repeats])
-        scores |= {} if half is None else {f"{name}_ci95": half}
+        if half is not None:
+            scores[f"{name}_ci95"] = half
     return scores | {"extractor": "t2m" if evaluator else "kinematic"}, first
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #953325ee
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #4d575ab1
 def _protocol(
     model: MotionModel,
     split: str,
@@ -195,7 +200,7 @@ def _protocol(
         "T2M evaluator" if evaluator else "kinematic FID, not comparable with published FID",
         f"{split} clips, cropped to {model.description['window_length']} frames",
         f"guidance {', '.join(f'{scale:g}' for scale in sampler.scales)}",
-        f"{sampler.clock.steps} steps, context {sampler.context}",
+        f"{sampler.schedule.steps} steps, context {sampler.context}",
         *(f"{name} {value:g}" for name in ("churn", "smoothing") if (value := getattr(options, name))),
     ]
     if evaluator and not evaluator.vocabulary:

@@ -15,13 +15,13 @@ import numpy as np
 
 from ...core.errors import Unreadable, UserError
 from ..config import MotionConfig
-from ..data.index import Clip, find_clips, readings_of, runs_of
+from ..data.index import Clip, caption_spans, find_clips, runs_of
 from ..data.store import capture_reader, read_features
 from ..data.writers import Motion
 from ..inference import MotionModel, Stream
 from ..metrics import ground_speed
 from ..model.features import LAYOUTS, layout_with
-from ..model.schedule import Clock
+from ..model.schedule import TimestepSchedule
 from ..model.skeleton import CHAINS, Array
 from ...show.panels import Controls, Line, Rows, Space, Still, View, blocks, heat, note
 
@@ -45,33 +45,38 @@ def skeleton_space(
 def _offer_formats(ui: Controls, motion: Motion) -> None:
     ui.savers = dict.fromkeys((".bvh", ".npz", ".npy"), motion.save)
 
-# %% ../../../nbs/motion/verbs/21_explore.ipynb #c4ca57c6
+# %% ../../../nbs/motion/verbs/21_explore.ipynb #cbe92cfc
 class ClipViews:
     """The views that need no model."""
 
     def __init__(self, config: MotionConfig) -> None:
-        self.config, self.real = config, lru_cache(8)(self._real)
+        self.config = config
+        self.real = lru_cache(8)(self._real)
 
     @cached_property
     def clips(self) -> list[Clip]:
-        """Those of all splits."""
-        if not (found := find_clips((*self.config.data, *self.config.val_data), self.config)).clips:
+        """The clips of all splits."""
+        found = find_clips((*self.config.data, *self.config.val_data), self.config)
+        if not found.clips:
             raise Unreadable(*found.skipped[0]) if found.skipped else UserError("the data has no clips")
         return found.clips
 
     def _real(self, number: int) -> Motion:
-        clip, reader = self.clips[number], capture_reader(self.config)
+        clip = self.clips[number]
+        reader = capture_reader(self.config)
         features = read_features(clip.path, reader)[0]
         fps = self.config.fps or LAYOUTS[layout_with(features.shape[1]) or "humanml3d263"].fps
-        if not (readings := readings_of(clip.captions, len(features), fps, clip.segments)):
+        if not (spans := caption_spans(clip.captions, len(features), fps, clip.segments)):
             raise Unreadable(clip.path, "none of its frames has a caption")
-        prompts = [""] * readings[0].start + readings[0].prompts()
+        prompts = [""] * spans[0].start + spans[0].prompts()
         return Motion(features, fps, prompts + [""] * (len(features) - len(prompts)), rest=reader.rest)
 
     def data(self, ui: Controls) -> Rows:
         """A real clip."""
-        clip = self.clips[number := ui.number("clip", len(self.clips))]
-        _offer_formats(ui, motion := self.real(number))
+        number = ui.number("clip", len(self.clips))
+        clip = self.clips[number]
+        motion = self.real(number)
+        _offer_formats(ui, motion)
         said = "; ".join(dict.fromkeys(caption.text for caption in clip.captions))
         return [
             [skeleton_space(clip.name, motion.joints, motion.fps, motion.captions)],
@@ -80,10 +85,15 @@ class ClipViews:
 
     def band(self, ui: Controls) -> Rows:
         """The level of each frame, at one step of sampling."""
-        clock = Clock(band := ui.slider("band", 1, 40, self.config.band), band)
-        step, frames = ui.player("step", clock.total(60) + 1), 60
-        levels = np.stack([clock.levels(moment, 0, frames).numpy() for moment in range(clock.total(frames) + 1)])
-        picture, done = heat(levels), min(clock.finished(step), frames)
+        frames = 60
+        band = ui.slider("band", 1, 40, self.config.band)
+        schedule = TimestepSchedule(band, band)
+        step = ui.player("step", schedule.total(frames) + 1)
+        levels = np.stack(
+            [schedule.levels(moment, 0, frames).numpy() for moment in range(schedule.total(frames) + 1)]
+        )
+        picture = heat(levels)
+        done = min(schedule.finished(step), frames)
         picture[step] = picture[step] // 2 + (0, 127, 127)
         noise = np.random.default_rng(0).random((8, frames))
         signal = 0.5 + 0.5 * np.sin(np.arange(frames) / 3 + np.arange(8)[:, None] / 2)
@@ -100,32 +110,33 @@ class ClipViews:
             [note(f"{band} frames are denoised at once, so a new prompt shows {band - 1} frames later.")],
         ]
 
-# %% ../../../nbs/motion/verbs/21_explore.ipynb #1046925a
+# %% ../../../nbs/motion/verbs/21_explore.ipynb #d4d5dec7
 class Tape:
-    """A stream with all that it has given."""
+    """A stream, and a record of its prompts and frames so far."""
 
     def __init__(self, stream: Stream, sampling: dict[str, Any]) -> None:
         self.stream, self.sampling = stream, sampling
         self.prompts: list[str] = []
-        self.joints, self.features = stream.push("", 0), stream.features
+        self.joints = stream.push("", 0)
+        self.features = stream.features
 
     def extend(self, prompts: Sequence[str], path: Array | None) -> None:
         """Push the prompts that are new."""
         for text, count in runs_of(prompts[len(self.prompts) :]):
             joints = self.stream.push(text, count, None if path is None else np.tile(path, (count, 1)))
             self.joints = np.concatenate([self.joints, joints])
-            self.features, self.prompts = (
-                np.concatenate([self.features, self.stream.features]),
-                self.prompts + [text] * count,
-            )
+            self.features = np.concatenate([self.features, self.stream.features])
+            self.prompts = self.prompts + [text] * count
 
-# %% ../../../nbs/motion/verbs/21_explore.ipynb #0656a3ba
+# %% ../../../nbs/motion/verbs/21_explore.ipynb #c228eeb2
 class ModelViews(ClipViews):
     """The views of a model."""
 
     def __init__(self, config: MotionConfig, model: MotionModel) -> None:
         super().__init__(config)
-        self.model, self.tape, self.streamed_at = model, Tape(model.stream(), {}), 0.0
+        self.model = model
+        self.tape = Tape(model.stream(), {})
+        self.streamed_at = 0.0
 
     def _sampling(self, ui: Controls) -> dict[str, Any]:
         guidance = ui.slider("guidance", 0.0, 8.0, self.model.description["guidance"], 0.1)
@@ -144,20 +155,23 @@ class ModelViews(ClipViews):
 
     def generate(self, ui: Controls) -> Rows:
         """A whole motion from one prompt."""
-        text, seconds = ui.text("prompt", "a person walks forward"), ui.slider("seconds", 1.0, 20.0, 4.0, 0.5)
-        sampling, step = self._sampling(ui), self._path_step(ui)
+        text = ui.text("prompt", "a person walks forward")
+        seconds = ui.slider("seconds", 1.0, 20.0, 4.0, 0.5)
+        sampling = self._sampling(ui)
+        step = self._path_step(ui)
         path = None if step is None else np.tile(step, (int(seconds * self.model.fps) + 1, 1))
-        _offer_formats(ui, motion := self.model.predict(text, seconds, path, **sampling))
+        motion = self.model.predict(text, seconds, path, **sampling)
+        _offer_formats(ui, motion)
         return [[skeleton_space("generated", motion.joints, motion.fps, motion.captions)]]
 
     def compare(self, ui: Controls) -> Rows:
         """A real clip, beside the model's motion for its captions."""
-        real, sampling = self.real(ui.number("clip", len(self.clips))), self._sampling(ui)
+        real = self.real(ui.number("clip", len(self.clips)))
+        sampling = self._sampling(ui)
         texts, counts = zip(*runs_of(real.captions[:400]), strict=True)
         path = real.features if self.model.path_channels else None
-        _offer_formats(
-            ui, motion := self.model.predict(texts, np.divide(counts, real.fps).tolist(), path, **sampling)
-        )
+        motion = self.model.predict(texts, np.divide(counts, real.fps).tolist(), path, **sampling)
+        _offer_formats(ui, motion)
         return [
             [
                 skeleton_space(title, one.joints[:400], one.fps, motion.captions)
@@ -167,14 +181,19 @@ class ModelViews(ClipViews):
 
     def stream(self, ui: Controls) -> Rows:
         """An endless motion, whose prompt can change."""
-        text, running, fps = ui.text("prompt", "a person walks forward"), ui.switch("streaming"), self.model.fps
-        sampling, step = self._sampling(ui), self._path_step(ui)
+        text = ui.text("prompt", "a person walks forward")
+        running = ui.switch("streaming")
+        fps = self.model.fps
+        sampling = self._sampling(ui)
+        step = self._path_step(ui)
         script = ui.hidden("script", [(text, round(fps) + self.tape.stream.latency)])
         prompts = [prompt for prompt, count in script for _ in range(count)]
         if running and ui.live:
-            elapsed, self.streamed_at = time.monotonic() - self.streamed_at, time.monotonic()
+            elapsed = time.monotonic() - self.streamed_at
+            self.streamed_at = time.monotonic()
             prompts += [text] * max(round(fps * min(elapsed, 1)), 1)
-            ui.kept, ui.watched = {"script": runs_of(prompts)}, time.monotonic
+            ui.kept = {"script": runs_of(prompts)}
+            ui.watched = time.monotonic
         if self.tape.sampling != sampling or prompts[: len(self.tape.prompts)] != self.tape.prompts:
             self.tape = Tape(self.model.stream(**sampling), sampling)
         self.tape.extend(prompts, step)
@@ -182,13 +201,15 @@ class ModelViews(ClipViews):
             raise UserError(f"a script must be longer than the latency of {self.tape.stream.latency} frames")
         _offer_formats(ui, Motion(self.tape.features, fps, prompts[:count], sampling["smoothing"], self.model.rest))
         first = max(count - round(30 * fps), 0)
-        title, joints = f"{count} frames", self.tape.joints[first:]
+        title = f"{count} frames"
+        joints = self.tape.joints[first:]
         return [[skeleton_space(title, joints, fps, prompts[first:count], first if running else None)]]
 
 
 def motion_views(config: MotionConfig, model: MotionModel | None) -> dict[str, View]:
     """The views that this data and this model allow."""
-    own, views = ModelViews(config, model) if model else ClipViews(config), dict[str, View]()
+    own = ModelViews(config, model) if model else ClipViews(config)
+    views = dict[str, View]()
     if isinstance(own, ModelViews):
         views = {"generate": own.generate, "stream": own.stream} | ({"compare": own.compare} if config.data else {})
     return views | ({"clips": own.data} if config.data else {}) | {"noise band": own.band}
