@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['parse_flags', 'peek', 'as_flags', 'Worded']
 
-# %% ../../nbs/cli/00_flags.ipynb #9de2dd7b
+# %% ../../nbs/cli/00_flags.ipynb #7c536d2f
 import argparse
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -50,7 +50,7 @@ def _tidy(arguments: Sequence[str], defaults: dict[str, Any]) -> list[str]:
             chunks.append(current)
     return [argument for chunk in chunks for argument in chunk]
 
-# %% ../../nbs/cli/00_flags.ipynb #1a348474
+# %% ../../nbs/cli/00_flags.ipynb #6c921453
 def _under_headings(values: Any) -> dict[str, Any]:
     """Dataclass instances that together have the fields of `values`, by heading."""
     kind = type(values)
@@ -61,7 +61,7 @@ def _under_headings(values: Any) -> dict[str, Any]:
     parts = {}
     for heading, names in kind.groups().items():
         others = [name for name in kind.hints() if name not in names]
-        hidden = [(name, tyro.conf.Suppress[Any], dataclasses.field(default=None)) for name in others]
+        hidden = [(name, Annotated[Any, tyro.conf.Suppress], dataclasses.field(default=None)) for name in others]
         about = origin | {"__doc__": kind.__doc__ if heading == kind.__name__ else " "}
         part = dataclasses.make_dataclass(
             kind.__name__, hidden, bases=(kind,), namespace=about, frozen=True, kw_only=True

@@ -5,20 +5,26 @@
 # %% auto #0
 __all__ = ['read_torchscript', 'read_npy', 'read_npz', 'unpickle_plain', 'read_weights', 'choose_weights', 'strip_wrappers']
 
-# %% ../../nbs/media/10_weights.ipynb #9e117fa2
+# %% ../../nbs/media/10_weights.ipynb #98ecd50a
+import argparse
 import io
 import pickle
+import re
+import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import Unreadable, over_limit
+from ..core.errors import Unreadable, UserError, over_limit, unknown_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # %% ../../nbs/media/10_weights.ipynb #05e83a99
 class _Shell:
@@ -120,23 +126,6 @@ class _PlainUnpickler(pickle.Unpickler):
 def unpickle_plain(data: bytes) -> Any:
     """The strings, numbers and containers in a pickle. Damage raises anything, so the caller names the file."""
     return _PlainUnpickler(io.BytesIO(data)).load()
-
-# %% ../../nbs/media/10_weights.ipynb #699e45d4
-import argparse
-import pickle
-import re
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-
-from ..core.errors import UserError, unknown_name
-from .weights import read_torchscript
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # %% ../../nbs/media/10_weights.ipynb #74645a99
 def _plain_scalar(dtype: np.dtype[Any], data: bytes) -> Any:

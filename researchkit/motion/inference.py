@@ -60,12 +60,12 @@ def _normal(model: "MotionModel", seeds: Sequence[int], stream: str, number: int
     drawn = [keyed_rng(seed, stream, number).standard_normal(shape, np.float32) for seed in seeds]
     return torch.from_numpy(np.stack(drawn)).to(model.mean.device, non_blocking=model.mean.is_cuda)
 
-# %% ../../nbs/motion/16_inference.ipynb #2def1638
+# %% ../../nbs/motion/16_inference.ipynb #6066b8b6
 class SeededStream:
     """A `FeatureStream` that draws its own noise, and takes and gives features as they are in files."""
 
-    def __init__(self, model: "MotionModel", seeds: Sequence[int], options: SamplingOptions) -> None:
-        self.model = model
+    def __init__(self, model: Any, seeds: Sequence[int], options: SamplingOptions) -> None:
+        self.model: MotionModel = model
         self.seeds = seeds
         self.paths = model.path_channels
         if options.text_encoder:
@@ -114,13 +114,13 @@ class SeededStream:
         pieces = [self.push(frames.newest, self.last_path) for _ in range(self.extra if owed else 0)]
         return np.concatenate([*pieces, self._raw(frames.flush())], axis=1)[:, :owed]
 
-# %% ../../nbs/motion/16_inference.ipynb #94480ee2
+# %% ../../nbs/motion/16_inference.ipynb #466b3527
 _TOP_SPEED = 11.0  # metres a second, which a sprinter just fails to hold
 _RUNNING = 4.0  # which every model may be asked for
 _TOP_TURNING = 4 * np.pi  # of the first column, in a second
 
 
-def check_path(steps: Array, model: "MotionModel") -> None:
+def check_path(steps: Array, model: Any) -> None:
     """Refuse `steps` [frames, 3] that cannot be turns and steps."""
     fps = model.fps
     known = float(model.mean[1:3].norm() + 6 * model.std[1:3].max()) * fps
@@ -147,7 +147,7 @@ def _check_length(frames: float, fps: float) -> None:
 class Stream:
     """One endless motion."""
 
-    def __init__(self, model: "MotionModel", options: SamplingOptions, history: Array | None = None) -> None:
+    def __init__(self, model: Any, options: SamplingOptions, history: Array | None = None) -> None:
         self.source = SeededStream(model, [options.seed], options)
         self.history = history
         self.decoder = Decoder(str(model.description["representation"]), options.smoothing, model.rest)

@@ -71,7 +71,16 @@ def test_every_sample_is_exact_or_refused_with_its_reason(shared):
         upright = first.to_image().resize((round(first.width * aspect), first.height))
         upright = np.asarray(upright.rotate(entry["rotation"], expand=True))
         assert upright.shape == (video.height, video.width, 3), path
-        assert np.abs(video.frames([0])[0].astype(int) - upright).mean() <= (0 if aspect == 1 else 2), path
+        found = video.frames([0])[0].astype(int)
+        if (
+            first.color_trc == 18
+        ):  # an iPhone's HLG; below the highlights, any tone mapping should agree with FFmpeg's
+            theirs = video.upright(
+                first.reformat(format="rgb24", dst_color_trc=13, dst_color_primaries=1).to_ndarray()
+            )
+            assert np.abs(found - theirs)[theirs.max(-1) < 190].mean() < 8 < np.abs(found - upright).mean()
+        else:
+            assert np.abs(found - upright).mean() <= (0 if aspect == 1 else 2), path
 
 
 OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:bframes=3:b-adapt=0"}

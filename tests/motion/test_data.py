@@ -229,14 +229,17 @@ def test_all_missing_assets_are_listed_together(train, tmp_path):
     )
 
 
-def test_a_joint_map_names_what_is_not_found(tmp_path):
+def test_a_joint_map_has_the_last_word(tmp_path):
     path = write_gaits(tmp_path / "data", 1, frames=20) / "walk_000.bvh"
     expected = opened(path.parent).splits["train"].features(0)
     path.write_text(path.read_text().replace("JOINT head", "JOINT Kopf"))
-    assert "missing: head" in opened(path.parent).skipped[0][1]
-    (tmp_path / "map.yaml").write_text("head: Kopf")
+    head = slice(46, 49)
+    np.testing.assert_allclose(
+        opened(path.parent).splits["train"].features(0)[:, head], expected[:, head], atol=0.02
+    )
+    (tmp_path / "map.yaml").write_text("head: left_wrist")
     mapped = opened(path.parent, joint_map=tmp_path / "map.yaml").splits["train"].features(0)
-    np.testing.assert_allclose(mapped[:, :4], expected[:, :4], atol=0.01)
+    assert np.abs(mapped[:, head] - expected[:, head]).max() > 0.1
 
 
 def test_changed_captions_stop_a_resume(train, gaits, tmp_path):

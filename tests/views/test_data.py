@@ -23,8 +23,8 @@ from researchkit.views.data.camera_files import (
     read_transforms,
     true_poses,
 )
-from researchkit.views.data.index import find_scenes, open_data
 from researchkit.views.data.feed import ClipFeed
+from researchkit.views.data.index import find_scenes, open_data
 from researchkit.views.data.readers import ClipSampler
 from researchkit.views.discs import write_discs
 

@@ -85,7 +85,9 @@ def test_cameras_and_states(network, arrays, clip, prefix):
 def test_renders(network, arrays, name, heldout, state):
     frames = frames_of(arrays, name[0])
     inputs = frames.shape[1] - arrays[name].shape[1] if heldout else None
-    close(reconstruct(network, frames, inputs, torch.ones(frames.shape[:2]) if state else None)[0], arrays[name], 1e-4)
+    close(
+        reconstruct(network, frames, inputs, torch.ones(frames.shape[:2]) if state else None)[0], arrays[name], 1e-4
+    )
 
 
 def test_the_originals_heldout_differs_only_by_its_mask(network, arrays, monkeypatch):

@@ -113,14 +113,14 @@ class Shifted:
 def _rows(weight: Any) -> tuple[int, ...]:
     return (weight.total_rows,) if hasattr(weight, "total_rows") else tuple(weight.shape[:1])
 
-# %% ../../../nbs/engine/runs/18_opening.ipynb #ae489b53
+# %% ../../../nbs/engine/runs/18_opening.ipynb #e80b7091
 def forked_state(
     parent: Checkpoint, config: TrainConfig, about: Mapping[str, Any], own: State
 ) -> tuple[State, list[str]]:
     """The state that a fork begins with, and a report in lines. `own` is that of a new run."""
     parent.verify()
     before = parent.record
-    reset = set(config.fork_reset)
+    reset: set[str] = set(config.fork_reset)
     if (before["config"]["optimizer"], before["parts"].get("opt")) != (config.optimizer, about["parts"].get("opt")):
         reset.add("optimizer")
     dropped = ["checkpointing/", "guard/", "trained/"]

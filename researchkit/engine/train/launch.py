@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pickled', 'launch']
 
-# %% ../../../nbs/engine/train/32_launch.ipynb #47228172
+# %% ../../../nbs/engine/train/32_launch.ipynb #81ab5d99
 import codecs
 import io
 import os
@@ -23,7 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from ...core.errors import UserError
 from ...core.files import atomic_file

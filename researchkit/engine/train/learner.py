@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #01d31281
+# %% ../../../nbs/engine/train/31_learner.ipynb #357c9980
 import itertools
 import numbers
 import os
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import fastai.callback.schedule  # noqa: F401 (adds lr_find and fit_one_cycle to Learner)
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
 from fastai.data.core import DataLoaders
@@ -92,7 +93,7 @@ def _instead(name: str, advice: str) -> Callable[..., None]:
 
     return refuse
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #dcf60433
+# %% ../../../nbs/engine/train/31_learner.ipynb #3bf2491b
 class RunLearner(StepLoop):
     """A fastai `Learner` for one run of a recipe. It starts from the run's newest checkpoint."""
 
@@ -166,11 +167,9 @@ class RunLearner(StepLoop):
     def about(self) -> dict[str, Any]:
         """What a checkpoint says of its run."""
         recipe = self.recipe
-        described = {"data": self.identity, "parts": recipe.parts.names(), "model": recipe.describe_model()}
-        origin = {"parent": self.parent, "lineage": self.lineage}
-        return dict(
-            without_secrets({"recipe": recipe.name, "config": self.config.to_dict(), **described, **origin})
-        )
+        about: dict[str, Any] = {"recipe": recipe.name, "config": self.config.to_dict(), "data": self.identity}
+        about |= {"parts": recipe.parts.names(), "model": recipe.describe_model()}
+        return dict(without_secrets(about | {"parent": self.parent, "lineage": self.lineage}))
 
     def state(self) -> State:
         """Everything that a checkpoint stores."""

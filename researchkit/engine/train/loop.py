@@ -75,7 +75,7 @@ _FIXED = {
     "moms": "pass betas= to rk.learner, or moms= to fit_one_cycle",
 }
 
-# %% ../../../nbs/engine/train/30_loop.ipynb #43e771f1
+# %% ../../../nbs/engine/train/30_loop.ipynb #66d61bd8
 class StepLoop(Learner):
     """A `Learner` whose batch is an optimiser step over micro-batches."""
 
@@ -137,8 +137,9 @@ class StepLoop(Learner):
         for found in doomed:
             found.learn = None
             self.cbs.remove(found)
-            if vars(self).get(found.name) is found:
-                delattr(self, found.name)
+            name = found.name
+            if vars(self).get(name) is found:
+                delattr(self, name)
         return self
 
     def listeners(self, hook: str) -> list[Callback]:

@@ -34,13 +34,13 @@ class Demo(NamedTuple):
     report: Callable[[dict[str, Any], Path], Findings]  # of the learners by run; writes `files` into that folder
     files: tuple[str, ...] = ()
 
-# %% ../../../nbs/engine/verbs/40_demo.ipynb #7749cd97
+# %% ../../../nbs/engine/verbs/40_demo.ipynb #21359e3b
 def run_demo(recipe: RecipeClass, demo: Demo, folder: Path, steps: int | None = None) -> Section:
     """Train the demo's runs under `folder`, and report on them."""
     from researchkit.engine.train.learner import learner
 
     output = OutputFolder(folder, [*demo.files, "loss.png"])
-    length = {} if steps is None else {"steps": steps}
+    length: dict[str, Any] = {} if steps is None else {"steps": steps}
     runs = demo.runs(folder)
     learners = {name: learner(recipe, out=folder / name, **(runs[name] | length)).run() for name in runs}
     losses = {name: loss_picture(read_metrics(folder / name)) for name in runs}
