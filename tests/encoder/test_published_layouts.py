@@ -139,3 +139,9 @@ def test_a_run_does_not_resume_on_other_training_labels(tmp_path):
     write_list(tmp_path / "data/train.txt", [(train[0][0], 2), *train[1:]])
     refused = cli("encoder", "train", *flags, "--steps", 1)
     assert refused.status == 2 and "the train data differs in its class numbers" in refused.err
+
+
+def test_labels_that_differ_only_in_case_are_not_two_classes(tmp_path):
+    (tmp_path / "list.csv").write_text("file,label\na.png,cat\nb.png,dog\nc.png,CAT\n")
+    refused = cli("encoder", "inspect", "--data", tmp_path / "list.csv")
+    assert refused.status == 2 and "line 4: the labels 'CAT' and 'cat' differ only in case" in refused.err

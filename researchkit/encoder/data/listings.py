@@ -144,7 +144,19 @@ def _written_labels(entries: Sequence[Entry], splits: Indices, by_folder: dict[s
         for entry, folder in zip(entries, folders, strict=True)
     ]
 
-# %% ../../../nbs/encoder/data/09_listings.ipynb #e727ccc0
+# %% ../../../nbs/encoder/data/09_listings.ipynb #f5978751
+def _refuse_other_case(entries: Sequence[Entry]) -> None:
+    spellings: dict[str, str] = {}
+    for entry in entries:
+        for label in entry.labels:
+            first = spellings.setdefault(label.casefold(), label)
+            if first != label and len(label) > 1:
+                raise UserError(
+                    f"{entry.line}: the labels {label!r} and {first!r} differ only in case; "
+                    "spell them alike, or number the classes if they are two"
+                )
+
+# %% ../../../nbs/encoder/data/09_listings.ipynb #fa628586
 def _list_listing(paths: Sequence[Path], reading: ReadOptions) -> MediaIndex:
     listed = [(path, entry) for path in paths for entry in read_list(path)]
     entries = [entry for _, entry in listed]
@@ -155,6 +167,8 @@ def _list_listing(paths: Sequence[Path], reading: ReadOptions) -> MediaIndex:
     words = {label for labels in written for label in labels}
     numeric = [bool(re.fullmatch(r"[-+]?[\d.]+(,0+|[eE][-+]\d+)?", label)) for own in written for label in own]
     names = None if 2 * sum(numeric) >= len(numeric) else sorted(words)
+    if names and reading.version > 1:
+        _refuse_other_case(entries)
     places = {name: place for place, name in enumerate(names or [])}
     labels = np.full((len(entries), max(map(len, written))), -1)
     for row, (entry, own) in enumerate(zip(entries, written, strict=True)):
