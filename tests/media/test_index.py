@@ -88,6 +88,7 @@ def test_only_files_of_equal_size_are_opened_and_many_are_read_once(tmp_path, mo
         os, "open", lambda path, *rest, **more: opened.append(Path(path)) or real(path, *rest, **more)
     )
     monkeypatch.setattr("researchkit.media.fingerprints._WORTH_CACHING", 0)  # as on a slow disk
+    monkeypatch.setattr("researchkit.media.fingerprints._STAMPING", 0)
     monkeypatch.setattr("researchkit.media.fingerprints._WORTH_THREADS", 0)
     for most in (2300, 64 + 2):
         opened.clear()
