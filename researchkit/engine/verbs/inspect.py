@@ -230,10 +230,10 @@ class Tally:
         """The rows that were kept."""
         return labelled_rows([np.stack(row) for row in self.rows.values()], list(self.rows)) if self.rows else None
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #fb991dc1
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #6028f3d9
 def inspect_splits(
     sizes: Mapping[str, int],  # of each split
-    measure: Callable[[str, int], Measured],  # a sample of a split; raises `Unreadable`
+    measure: Callable[[str, int], Measured],  # a sample of a split; may raise Unreadable
     shown: int = 10,
     threads: int = 4,  # 0 for a user's data set, which need not be safe in threads
 ) -> Tally:
