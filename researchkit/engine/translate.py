@@ -95,12 +95,19 @@ def typed(given: Given, kind: Any) -> Any:
         raise UserError(f"{given.name} cannot be {given.value!r} in {given.where}: {problem}")
     return result
 
-# %% ../../nbs/engine/10_translate.ipynb #eaa4a51a
+# %% ../../nbs/engine/10_translate.ipynb #1f3b5ffe
 class OldOptions:
     """The values of one command, over the original's defaults."""
 
-    def __init__(self, table: Sequence[Option], given: Mapping[str, Given], processes: int | None = None) -> None:
+    def __init__(
+        self,
+        table: Sequence[Option],
+        given: Mapping[str, Given],
+        processes: int | None = None,
+        reference: bool = False,  # whether the original's flaws are to be kept
+    ) -> None:
         self.table, self.given = table, given
+        self.reference = reference
         self.stated_processes, self.processes = processes, processes or 1  # a rule may find them in the options
         self.notes: dict[str, str] = {}
         self._read: set[str] = set()
@@ -188,7 +195,7 @@ def by_option(table: Sequence[Option], values: Iterable[Given]) -> dict[str, Giv
         raise UserError("\n  ".join([*problems, f"to translate the rest, put {flag} before the --"]))
     return dict(match for _, match in found if match)
 
-# %% ../../nbs/engine/10_translate.ipynb #850251a4
+# %% ../../nbs/engine/10_translate.ipynb #cba60ef8
 Rule = Callable[[OldOptions], dict[str, Any]]
 
 
@@ -200,6 +207,7 @@ class Script:
     rules: Sequence[Rule]  # in order; as `init_from`, one may name a checkpoint of the original's
     reference: Mapping[str, Any] = field(default_factory=dict)  # the settings that restore its flaws
     read: Callable[[list[Given]], list[Given]] = list  # replaces the flags that name files by those files' keys
+    differences: Mapping[str, str] = field(default_factory=dict)  # what no setting restores, by subject
 
 # %% ../../nbs/engine/10_translate.ipynb #eb4b5c23
 def chosen(old: OldOptions, name: str, choices: Mapping[str, Any]) -> Any:
@@ -233,7 +241,7 @@ def _checked(
         raise UserError(f"the options translate to settings that cannot run: {error}") from error
     return {name: value for name, value in config.to_dict().items() if name in settings}
 
-# %% ../../nbs/engine/10_translate.ipynb #e870adc5
+# %% ../../nbs/engine/10_translate.ipynb #8ffc7d0c
 def translate(
     script: Script,
     config_class: type[TrainConfig],
@@ -246,12 +254,14 @@ def translate(
     """The run of ours that equals the original's."""
     table = [*script.options, *unused("it was named in --ignore", *ignore)]
     flags = split_flags(arguments)
-    old = OldOptions(table, by_option(table, script.read(flags)), processes)
+    old = OldOptions(table, by_option(table, script.read(flags)), processes, reference)
     for name, uses in Counter(flag.name for flag in flags).items():
         old.notes |= {name: "it is given more than once, and the last counts"} if uses > 1 else {}
     settings = {option.setting: old[option.name] for option in script.options if option.setting}
     for rule in script.rules:
         settings |= rule(old)
+    if reference:
+        old.notes |= {f"--reference cannot restore {what}": how for what, how in script.differences.items()}
     settings = {name: value for name, value in settings.items() if value is not None}
     if checkpoint := settings.get("init_from"):
         settings["init_from"] = f"{os.path.abspath(os.path.expanduser(settings['out']))}-start"
