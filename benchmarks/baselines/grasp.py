@@ -47,7 +47,14 @@ def write_data(data: Path) -> None:
 
 def settings(size: str, folder: Path) -> dict:
     sizes = SMALL if size == "small" else {"batch_size": 2}
-    return {"preset": "crog", "data": folder / "data", "image_size": 224, "val_share": 0, **sizes}
+    return {
+        "preset": "crog",
+        "data": folder / "data",
+        "image_size": 224,
+        "val_share": 0,
+        "pretrained": False,
+        **sizes,
+    }
 
 
 class Crog(Baseline):

@@ -7,7 +7,7 @@ __all__ = ['Facts', 'agent_settings', 'as_trial', 'General', 'File', 'Model', 'D
            'replay', 'Details', 'inspect', 'prepare', 'evaluate', 'predict', 'Upload', 'export', 'Original',
            'import_original', 'Demo', 'demo']
 
-# %% ../../nbs/cli/01_verbs.ipynb #71cbc43b
+# %% ../../nbs/cli/01_verbs.ipynb #1bc661cd
 import ast
 import os
 import re
@@ -25,7 +25,7 @@ from ..core.documents import read_yaml
 from ..core.errors import UserError
 from ..core.files import checking_writes
 from ..engine.recipe import Parts, RecipeClass, find_recipe
-from ..engine.runs.models import check_repository, load, upload
+from ..engine.runs.models import check_repository, find_original, load, upload
 from ..engine.runs.opening import open_recipe
 from ..engine.runtime.distributed import autocast, pick_device
 from ..engine.verbs.evaluate import evaluate_model
@@ -254,12 +254,14 @@ def export(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     facts = {"model": str(out), "step": stored.step, "weights": stored.weights}
     return facts | ({"uploaded": upload(out, to.push, to.public)} if to.push else {})
 
-# %% ../../nbs/cli/01_verbs.ipynb #afa33f24
+# %% ../../nbs/cli/01_verbs.ipynb #39113c15
 @dataclass(frozen=True)
 class Original:
     """Which checkpoint."""
 
-    file: tyro.conf.Positional[Path] = Path()  # a checkpoint of the original project
+    file: tyro.conf.Positional[Path] = (
+        Path()
+    )  # a checkpoint of the original project, or owner/name[/FILE] on the Hub
     licence: str | None = None  # the terms that its weights came under, for the model card
 
 
@@ -272,8 +274,11 @@ def import_original(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     )
     file, out = _required(original, "file", "FILE, the checkpoint,"), _required(output, "out", "--out FOLDER")
     Output(out, [file], folder=True)
-    found = recipe.import_model(file, options.updated(chosen))
-    licence = write_imported(recipe, found, file, out, original.get("licence"))
+    options = options.updated(chosen)
+    source = find_original(recipe, file)
+    source = source._replace(licence=original.get("licence") or source.licence)
+    found = recipe.import_model(source.path, options)
+    licence = write_imported(recipe, found, source, out)
     return {"model": str(out), "weights": found.weights, "licence": licence, "notes": found.notes}
 
 # %% ../../nbs/cli/01_verbs.ipynb #d8478da7

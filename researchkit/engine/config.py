@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PartName', 'PartNames', 'parse_name', 'look_in', 'import_named', 'import_preferring', 'TrainConfig']
 
-# %% ../../nbs/engine/03_config.ipynb #64d0301a
+# %% ../../nbs/engine/03_config.ipynb #dbfff776
 import ast
 import importlib
 import inspect
@@ -21,7 +21,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
-from ..core.config import Amount, Count, Free, Positive, Samples, Settings, Share
+from ..core.config import Amount, Count, Free, PathOrHubName, Positive, Samples, Settings, Share
 from ..core.errors import UserError, unknown_name
 from ..core.secrets import REDACTED, names_a_secret
 
@@ -149,7 +149,7 @@ _SCHEDULES_OF = {
     "onecycle_shape": ("onecycle",),
 }
 
-# %% ../../nbs/engine/03_config.ipynb #4f21d121
+# %% ../../nbs/engine/03_config.ipynb #d3c6475e
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     """Settings shared by all recipes."""
@@ -177,7 +177,7 @@ class TrainConfig(Settings):
     val_data: Free[tuple[Path, ...]] = ()  # validation data; by default a split of the data
     out: Free[Path | None] = None  # the run folder; a run that is already there resumes
     cache_dir: Free[Path | None] = None  # for caches; by default $RESEARCHKIT_CACHE, else the user's cache folder
-    init_from: Path | None = None  # start from this model's weights
+    init_from: PathOrHubName = None  # start from this model, or from an original's checkpoint; also by hub name
     freeze: tuple[str, ...] = ()  # do not train the parameters or layers with these names; * matches anything
     fork_from: Free[Path | None] = None  # go on from this checkpoint as a new run, with its settings unless changed
     fork_reset: Free[tuple[Literal["optimizer", "schedule", "data"], ...]] = ()  # what a fork starts afresh

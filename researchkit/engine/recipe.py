@@ -135,7 +135,7 @@ class FrozenComponent(NamedTuple):
 # %% ../../nbs/engine/11_recipe.ipynb #37197d3a
 _C = TypeVar("_C", bound=TrainConfig)
 
-# %% ../../nbs/engine/11_recipe.ipynb #c2fec2fc
+# %% ../../nbs/engine/11_recipe.ipynb #1ad6a746
 class Recipe(ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -145,6 +145,9 @@ class Recipe(ABC, Generic[_C]):
     predict_options: ClassVar[type[Settings]] = Settings  # the flags of the `predict` verb
     eval_options: ClassVar[type[Settings]] = Settings
     import_options: ClassVar[type[Settings]] = Settings
+    weight_files: ClassVar[
+        tuple[str, ...]
+    ] = ()  # what `import` prefers, where a repository holds other weights too
     side_files: ClassVar[tuple[str, ...]] = ()  # globs of what `import` reads in the folder of a weights file
     original: ClassVar[Script | None] = None  # the script whose commands `translate` reads
     predicts_in_parallel: ClassVar[bool] = False  # whether all of torchrun's processes call `write_prediction`

@@ -95,7 +95,7 @@ def typed(given: Given, kind: Any) -> Any:
         raise UserError(f"{given.name} cannot be {given.value!r} in {given.where}: {problem}")
     return result
 
-# %% ../../nbs/engine/10_translate.ipynb #1f3b5ffe
+# %% ../../nbs/engine/10_translate.ipynb #d14295e1
 class OldOptions:
     """The values of one command, over the original's defaults."""
 
@@ -127,6 +127,11 @@ class OldOptions:
     def drop(self, name: str, reason: str) -> None:
         """Say that an option has no effect, although it was read."""
         self._dropped[name] = reason
+
+    def differs(self, subject: str, how: str) -> None:
+        """Say, if the original's flaws are to be kept, that no setting restores this one."""
+        if self.reference:
+            self.notes[f"--reference cannot restore {subject}"] = how
 
     def without_effect(self) -> dict[str, str]:
         """The options that were given in vain, each with the reason."""
@@ -241,7 +246,7 @@ def _checked(
         raise UserError(f"the options translate to settings that cannot run: {error}") from error
     return {name: value for name, value in config.to_dict().items() if name in settings}
 
-# %% ../../nbs/engine/10_translate.ipynb #8ffc7d0c
+# %% ../../nbs/engine/10_translate.ipynb #e97d4523
 def translate(
     script: Script,
     config_class: type[TrainConfig],
@@ -260,8 +265,8 @@ def translate(
     settings = {option.setting: old[option.name] for option in script.options if option.setting}
     for rule in script.rules:
         settings |= rule(old)
-    if reference:
-        old.notes |= {f"--reference cannot restore {what}": how for what, how in script.differences.items()}
+    for subject, how in script.differences.items():
+        old.differs(subject, how)
     settings = {name: value for name, value in settings.items() if value is not None}
     if checkpoint := settings.get("init_from"):
         settings["init_from"] = f"{os.path.abspath(os.path.expanduser(settings['out']))}-start"

@@ -139,7 +139,7 @@ def values_of(settings: Settings, part: type[Settings]) -> dict[str, Any]:
     values = settings.to_dict()
     return {field.name: values[field.name] for field in fields(part)}
 
-# %% ../../nbs/grasp/06_config.ipynb #0ff3f9af
+# %% ../../nbs/grasp/06_config.ipynb #574a438e
 @dataclass(frozen=True, kw_only=True)
 class GraspConfig(Architecture, ReadOptions, TrainConfig):
     """Train a model that finds a grasp from a photo and a sentence."""
@@ -153,7 +153,7 @@ class GraspConfig(Architecture, ReadOptions, TrainConfig):
     }
 
     backbone_lr_scale: Amount = 0.1  # the encoders' fraction of the learning rate
-    pretrained: bool = True  # start a timm encoder from its published weights
+    pretrained: bool = True  # start CLIP's towers, or a timm encoder, from their published weights
     decay_epochs: tuple[Amount, ...] = ()  # multistep: the epochs of the drops, if decay_at is empty
     decay_every_epochs: Amount | None = None  # step and restarts: replaces decay_every, in epochs
     shard_size: Free[Positive] = 1000  # samples in each shard that prepare writes

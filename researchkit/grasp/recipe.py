@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['settled', 'Grasp']
 
-# %% ../../nbs/grasp/23_recipe.ipynb #42b32ec3
-from collections.abc import Mapping
+# %% ../../nbs/grasp/23_recipe.ipynb #8c882024
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +48,7 @@ from researchkit.grasp.data.index import (
 from .data.shards import OUTDATED
 from .demo import DEMO
 from .inference import Detecting, Detector, OwnDetector, coder_of, write_prediction
-from .model.encoders import CLIP_VOCABULARY, TimmImage, TokenLimit, token_limit
+from .model.encoders import TimmImage, TokenLimit, token_limit
 from .objective import GraspObjective
 from .original import weights as convert
 from .original.options import CROG
@@ -81,27 +81,35 @@ def settled(config: GraspConfig, data: Data) -> GraspConfig:
         keep_best = tuple(score for score in keep_best if not absent.get(score))
     return replace(config, outputs=outputs, keep_best=keep_best, decay_at=config.decay_at or drops)
 
-# %% ../../nbs/grasp/23_recipe.ipynb #9b9c1cab
-def _load_published(model: nn.Module, config: GraspConfig) -> dict[str, str | None]:
-    """Give a timm image encoder its published weights; returns their name and licence."""
-    if not (config.pretrained and isinstance(model, Detector) and isinstance(model.backbone.visual, TimmImage)):
+# %% ../../nbs/grasp/23_recipe.ipynb #e2144be2
+def _load_published(model: nn.Module, config: GraspConfig, towers: Sequence[str]) -> dict[str, str | None]:
+    """Give those of the `image` and `text` encoders their published weights; returns names and licences."""
+    if not (config.pretrained and isinstance(model, Detector)):
         return {}
-    model.backbone.visual.load_pretrained()
-    return {f"timm/{model.backbone.visual.name}": model.backbone.visual.network.pretrained_cfg.get("license")}
+    borrowed: dict[str, str | None] = {}
+    visual = model.backbone.visual
+    if "image" in towers and isinstance(visual, TimmImage):
+        visual.load_pretrained()
+        borrowed[f"timm/{visual.name}"] = visual.network.pretrained_cfg.get("license")
+    if rn50 := [tower for tower in towers if tower in convert.rn50_towers(config)]:
+        convert.load_clip(model.backbone, rn50)
+        borrowed[convert.CLIP_WEIGHTS] = "mit"
+    for tower in towers:
+        if getattr(config, f"{tower}_encoder") == "clip" and tower not in rn50:
+            log.info(f"the {tower} encoder has other sizes than CLIP RN50's, and starts from random weights")
+    return borrowed
 
-# %% ../../nbs/grasp/23_recipe.ipynb #e7d8ef57
+# %% ../../nbs/grasp/23_recipe.ipynb #02defd64
 def _make_ready(model: Detector, config: GraspConfig, world: World) -> dict[str, str | None]:
     new = not (config.init_from or config.fork_from or config.out and list_checkpoints(config.out / "checkpoints"))
-    borrowed = _load_published(model, config) if new else {}
-    if new and world.is_main and config.text_encoder == "clip" and config.vocabulary == CLIP_VOCABULARY:
-        log.warning("CLIP's towers start from random weights; import RN50.pt and give it as --init-from")
+    borrowed = _load_published(model, config, ["image", "text"]) if new else {}
     if world.size > 1 and world.device.type == "cuda":
         from timm.layers.norm_act import convert_sync_batchnorm
 
         convert_sync_batchnorm(model)
     return borrowed
 
-# %% ../../nbs/grasp/23_recipe.ipynb #5640e856
+# %% ../../nbs/grasp/23_recipe.ipynb #2f8ce874
 class Grasp(Recipe[GraspConfig]):
     """From a photo and a sentence to a grasp."""
 
@@ -111,6 +119,7 @@ class Grasp(Recipe[GraspConfig]):
     predict_options = PredictOptions
     eval_options = EvalOptions
     import_options = ImportOptions
+    weight_files = (convert.CLIP_FILE,)
     original = CROG
     directions = dict.fromkeys(["j1", "j5", "mask_iou", "pr50", "pr60", "pr70", "pr80", "pr90"], "max")
     companions = {"text_encoder": FrozenComponent(("architecture", "text_encoder"))}
@@ -211,9 +220,10 @@ class Grasp(Recipe[GraspConfig]):
     ) -> list[str]:
         config = self.config
         before = description["architecture"]
-        if before["image_encoder"] != config.image_encoder:
-            self.borrowed = _load_published(model, config)
-        kept, notes = convert.without_replaced_encoders(model, before, values_of(config, Architecture), tensors)
+        now = values_of(config, Architecture)
+        replaced = [tower for tower in ("image", "text") if before[f"{tower}_encoder"] != now[f"{tower}_encoder"]]
+        self.borrowed = _load_published(model, config, replaced)
+        kept, notes = convert.without_replaced_encoders(model, before, now, tensors)
         return notes + convert.start_from(model, config.outputs, description, kept, config.init_from)
 
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:

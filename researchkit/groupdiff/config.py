@@ -88,12 +88,12 @@ class EvalOptions(Sampling):
     tokenizer: Pretrained = None  # decode with this autoencoder instead of the recorded one
     cache_dir: Path | None = None  # for the real images' features
 
-# %% ../../nbs/groupdiff/07_config.ipynb #48889c75
+# %% ../../nbs/groupdiff/07_config.ipynb #a65c3285
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
     """Make a model folder from a GroupDiff, facebookresearch/DiT, willisma/SiT or MAR checkpoint."""
 
-    source: Literal["groupdiff", "dit", "sit", "mar"] | None = None  # the project; by default detected
+    source: Literal["groupdiff", "dit", "sit", "repa", "mar"] | None = None  # the project; by default detected
     weights: Literal["ema", "raw"] | None = None  # by default ema, where there is one
     heads: Positive | None = None  # needed for a width that no published model has
     patch_size: Positive | None = None  # for a MAR whose file does not record it

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['read_torchscript', 'read_npy', 'read_npz', 'unpickle_plain', 'read_weights', 'choose_weights', 'strip_wrappers']
 
-# %% ../../nbs/media/10_weights.ipynb #98ecd50a
+# %% ../../nbs/media/10_weights.ipynb #1f457777
 import argparse
 import io
 import pickle
+import posixpath
 import re
 import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -127,15 +129,23 @@ def unpickle_plain(data: bytes) -> Any:
     """The strings, numbers and containers in a pickle. Damage raises anything, so the caller names the file."""
     return _PlainUnpickler(io.BytesIO(data)).load()
 
-# %% ../../nbs/media/10_weights.ipynb #74645a99
+# %% ../../nbs/media/10_weights.ipynb #96c4bf39
 def _plain_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype).item()
 
-# %% ../../nbs/media/10_weights.ipynb #ea3ff17b
+
+def _path_text(*parts: str) -> str:
+    return posixpath.join(*parts or ".")
+
+# %% ../../nbs/media/10_weights.ipynb #6d365395
 def _harmless() -> list[Any]:
     """What a pickle may refer to, beyond PyTorch's own list."""
     scalars = [(_plain_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    return [argparse.Namespace, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}, *scalars]
+    paths = [
+        (_path_text, f"{module}.{pure}{system}Path")
+        for module, pure, system in product(("pathlib", "pathlib._local"), ("", "Pure"), ("Posix", "Windows"))
+    ]
+    return [argparse.Namespace, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}, *scalars, *paths]
 
 # %% ../../nbs/media/10_weights.ipynb #99383bc8
 def _load(path: Path, start: bytes) -> Any:

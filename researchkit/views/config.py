@@ -169,10 +169,13 @@ class EvalOptions(Settings):
     per_sample: Path | None = None  # write each rendered view's scores to this CSV file
     cache_dir: Path | None = None  # for the scenes' lengths
 
-# %% ../../nbs/views/04_config.ipynb #b2e57787
+# %% ../../nbs/views/04_config.ipynb #82bf6cb1
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
     """Make a model folder from RayDer's released weights or one of its training checkpoints."""
 
-    image_size: tuple[Side, ...] = ()  # that it was trained at; by default the recorded one, else 256
+    image_size: tuple[
+        Side, ...
+    ] = ()  # that it was trained at; by default the recorded one, else 256 or 576 by name
     num_frames: Frames | None = None  # in its training clips; by default the recorded number, else 8
+    fps: Amount | None = None  # at which those sampled a video; by default the recorded rate, else 1

@@ -194,8 +194,11 @@ GRASP = [
     ("exp_name", "x", {"out": "/o/x"}, "output_folder /o"),
     ("resume", "last_model.pth", {"init_from": "/o/grasp-start"}, "output_folder /o"),
     ("world_size", "2", {"batch_size": 48, "workers": 2}),
-    ("clip_pretrain", "RN50.pt", {"init_from": "/o/grasp-start"}, "output_folder /o"),
-    ("use_pretrained_clip", "False", {"init_from": None}, "clip_pretrain RN50.pt"),
+    ("root_path", "/ocid", {"data": ["/ocid"]}, "val_percent 10"),
+    ("version", "unique", {"ocid_version": "unique"}),
+    ("clip_pretrain", "RN101.pt", {"init_from": "/o/grasp-start"}, "output_folder /o"),
+    ("clip_pretrain", "RN50.pt", {"init_from": None, "pretrained": True}, "output_folder /o"),
+    ("use_pretrained_clip", "False", {"init_from": None, "pretrained": False}, "clip_pretrain RN50.pt"),
     ("use_contrastive", "False", {"decoder_layers": 0}),
     ("word_dim", "512", {"sentence_width": 512}),
     ("vis_dim", "256", {"width": 256}, "fpn_out [256,256,1024]"),
@@ -501,6 +504,8 @@ def test_a_sectioned_file_with_overrides_and_a_checkpoint(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     Path("config").mkdir()
     Path("config/crog.yaml").write_text(CROG_FILE)
+    Path("pretrain").mkdir()
+    Path("pretrain/RN50.pt").touch()
     old = ("--config", "config/crog.yaml", "--opts", "TRAIN.batch_size", 32)
     found = cli("grasp", "translate", "--processes", 4, "--json", "--", *old).json()
     expected = {"batch_size": 32, "lr": 1e-5, "decay_epochs": [3, 4], "data": [f"{Path.cwd()}/shards/*.tar"]}
@@ -575,6 +580,14 @@ def test_a_mistake_gets_one_message(command, message):
     recipe, *arguments = shlex.split(command)
     done = cli(recipe, "translate", *arguments)
     assert (done.status, done.out) == (2, "") and message in done.err
+
+
+@pytest.mark.parametrize("recipe", ROWS)
+def test_reference_changes_settings_and_names_what_still_differs(recipe):
+    corrected, kept = (cli(recipe, "translate", "--json", *flag, "--").json() for flag in ((), ("--reference",)))
+    added = [name for name in kept["notes"] if name not in corrected["notes"]]
+    assert kept["config"] != corrected["config"] and any("cannot restore" in name for name in added)
+    assert not any("cannot restore" in name for name in corrected["notes"])
 
 
 def test_a_repeated_flag_is_noted():

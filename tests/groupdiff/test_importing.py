@@ -87,11 +87,56 @@ def test_dit_or_sit_is_never_guessed_silently(saved, name, recorded, given, sour
     assert note in doubts[0] if note else not doubts
 
 
-def test_without_a_variance_it_is_sit(saved):
-    path = saved(plain_state(learn_variance=False))
-    assert read_original(path, heads=2).model == "sit"
+def test_a_variance_that_was_never_trained_means_sit(saved):
+    state = plain_state()
+    state["final_layer.linear.weight"].view(4, 2, 3, -1)[:, 1] = 0
+    imported = read_original(saved(state, "DiT.pt"), heads=2)
+    assert imported.source == "sit" and not any(note.startswith("taken as") for note in imported.notes)
+
+
+@pytest.mark.parametrize("args", [{}, {"model": "SiT-XL/2"}])
+def test_without_a_variance_the_direction_of_time_is_asked_for(saved, args):
+    path = saved({"model": plain_state(learn_variance=False), "args": Namespace(**args)}, "SiT-XL-2.pt")
+    with pytest.raises(UserError, match="--source sit or --source repa"):
+        read_original(path, heads=2)
     with pytest.raises(UserError, match="try source 'sit'"):
         read_original(path, source="dit", heads=2)
+    assert [read_original(path, source=source, heads=2).model for source in ("sit", "repa")] == ["sit", "sit"]
+
+
+REPA_ARGS = {"model": "SiT-XL/2", "path_type": "linear", "prediction": "v", "encoder_depth": 2}
+PROJECTORS = {f"projectors.0.{n}.{kind}": torch.ones(4) for n in (0, 2, 4) for kind in ("weight", "bias")}
+
+
+@pytest.mark.parametrize("form", ["released", "training", "old", "stripped"])
+def test_repa_keeps_its_direction_of_time(saved, form):
+    network = build(learn_variance=False, depth=3)
+    network.sample_embedder.embedding_table.weight.zero_()
+    state = {key: value for key, value in network.state_dict().items() if key != SLOTS}
+    content = {
+        "released": state | PROJECTORS,
+        "training": {"ema": state | PROJECTORS, "opt": {}, "steps": 9, "args": Namespace(**REPA_ARGS)},
+        "old": {key.replace("blocks.2.", "decoder_blocks.0."): value for key, value in state.items()} | PROJECTORS,
+        "stripped": {"ema": state, "args": Namespace(**REPA_ARGS)},
+    }[form]
+    imported = read_original(path := saved(content, "last.pt"), heads=2)
+    assert (imported.source, imported.model) == ("repa", "sit")
+    assert_close(imported.tensors, dict(network.state_dict()), rtol=0, atol=0)
+    with pytest.raises(UserError, match="source 'repa'|path_type 'linear'"):
+        read_original(path, source="sit", heads=2)
+
+
+def test_repa_on_a_cosine_path_is_refused(saved):
+    args = Namespace(**REPA_ARGS | {"path_type": "cosine"})
+    with pytest.raises(UserError, match="path_type 'cosine'"):
+        read_original(saved({"ema": plain_state(learn_variance=False) | PROJECTORS, "args": args}), heads=2)
+
+
+def test_a_groupdiff_that_kept_repas_projectors_is_not_changed(saved):
+    state = build(learn_variance=False, num_slots=4).state_dict()
+    imported = read_original(saved({"model_ema": prefixed("denoiser.", state | PROJECTORS)}), heads=2)
+    assert imported.source == "groupdiff"
+    assert_close(imported.tensors, dict(state), rtol=0, atol=0)
 
 
 def test_heads_come_from_the_caller_then_the_file_then_the_width(saved):

@@ -213,3 +213,21 @@ def test_a_failed_download_is_explained_without_retries(hub, down):
     with pytest.raises(UserError, match="stabilityai/sd-vae-ft-mse.*the network.*hf download"):
         open_tokenizer("sdvae")
     assert 1 <= hub.requests <= 3
+
+
+@pytest.mark.slow
+def test_the_real_sd_vae_matches_diffusers_and_restores_a_photo(unavailable):
+    from diffusers import AutoencoderKL
+    from sklearn.datasets import load_sample_image
+
+    try:
+        tokenizer = open_tokenizer("sdvae")
+    except UserError as error:
+        unavailable(str(error))
+    photo = torch.tensor(load_sample_image("flower.jpg")[100:228, 250:378]).permute(2, 0, 1)[None] / 127.5 - 1
+    mean, std = tokenizer.encode(photo)
+    with torch.no_grad():
+        posterior = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse").encode(photo).latent_dist
+    assert_close((mean, std), (0.18215 * posterior.mean, 0.18215 * posterior.std), rtol=1e-5, atol=1e-5)
+    psnr = 10 * torch.log10(4 / (tokenizer.decode(mean) - photo).square().mean())
+    assert mean.shape == (1, 4, 16, 16) and 0.5 < mean.std() < 1.5 and psnr > 22

@@ -1,6 +1,9 @@
 import argparse
 import os
 import pickle
+import re
+import zipfile
+from pathlib import PosixPath
 
 import numpy as np
 import pytest
@@ -81,3 +84,17 @@ def test_other_things_are_refused(tmp_path, content, message):
         torch.save(content, path)
     with pytest.raises(UserError, match=f"thing.pt.*{message}"):
         choose_weights(read_weights(path), None, path)
+
+
+@pytest.mark.parametrize("module", ["pathlib", "pathlib._local"])
+@pytest.mark.parametrize("kind", ["PosixPath", "WindowsPath", "PurePosixPath"])
+def test_a_path_among_the_arguments_is_read_as_text(tmp_path, module, kind):
+    torch.save(
+        {"model": {"w": torch.ones(2)}, "args": {"from": PosixPath("/runs/a b/latest.pt")}}, tmp_path / "a.pt"
+    )
+    with zipfile.ZipFile(tmp_path / "a.pt") as saved, zipfile.ZipFile(tmp_path / "b.pt", "w") as other:
+        for name in saved.namelist():
+            other.writestr(
+                name, re.sub(rb"cpathlib[\w.]*\nPosixPath", f"c{module}\n{kind}".encode(), saved.read(name))
+            )
+    assert read_weights(tmp_path / "b.pt")["args"] == {"from": "/runs/a b/latest.pt"}

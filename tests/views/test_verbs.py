@@ -259,6 +259,16 @@ def test_a_training_checkpoint_imports_and_fine_tunes(shaken, discs, tmp_path):
     assert refused.status == 2 and "does not hold RayDer's weights" in refused.err
 
 
+@pytest.mark.parametrize(
+    ("name", "size"), [("rayder_l.pt", 256), ("rayder_l_576.pt", 576), ("rayder_l_576/a.pt", 576), ("576.pt", 256)]
+)
+def test_the_name_of_a_released_file_gives_its_size(shaken, tmp_path, name, size):
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    torch.save(shaken.network.state_dict(), file)
+    notes = cli("views", "import", file, "--out", tmp_path / "model", "--json").json()["notes"]
+    assert rk.load(tmp_path / "model").description["image_size"] == [size] and f"image_size {size}" in notes[0]
+
+
 @pytest.mark.slow
 def test_the_demo_writes_its_report(tmp_path):
     facts = cli("demo", "views", "--steps", 2, "--out", tmp_path, "--json").json()

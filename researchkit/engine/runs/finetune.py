@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['start_from', 'matches', 'freeze', 'Beginning', 'assemble']
 
-# %% ../../../nbs/engine/runs/19_finetune.ipynb #f60df6bb
+# %% ../../../nbs/engine/runs/19_finetune.ipynb #f9bb22d1
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...core.errors import UserError, unknown_name
 from ...core.randomness import keyed_seed
 from ..recipe import Recipe
-from .models import open_model
+from .models import open_start
 from .parts import blaming, metrics_of, network_of
 from ..wrapper import Wrapper
 
@@ -83,7 +83,7 @@ def freeze(wrapper: nn.Module, patterns: Sequence[str]) -> list[str]:
             layer.register_forward_pre_hook(_keep_statistics)
     return report
 
-# %% ../../../nbs/engine/runs/19_finetune.ipynb #2275a83c
+# %% ../../../nbs/engine/runs/19_finetune.ipynb #c833bda2
 class Beginning(NamedTuple):
     """A wrapper before training."""
 
@@ -106,16 +106,14 @@ def assemble(recipe: Recipe[Any], restored: bool = False) -> Beginning:
     notes = list[str]()
     lineage = list[dict[str, Any]]()
     if config.init_from and not restored:
-        start = open_model(config.init_from)
-        notes = [f"starting from the {start.weights} weights of {config.init_from}"]
+        start, imported = open_start(type(recipe), config.init_from)
+        notes = [f"starting from the {start.weights} weights of {config.init_from}", *imported]
         notes += start_from(recipe, wrapper, start.description, start.tensors)
         for name, companion in recipe.companions.items():
             place = str(reduce(getitem, companion.keys, description))
             if place == str(config.init_from.absolute() / name):
                 notes.append(f"the run reads its {name} from {place}; keep that folder until you have exported")
-        lineage = [
-            *start.lineage,
-            {"how": "fine-tuned", "source": config.init_from.name, "weights": start.fingerprint()},
-        ]
+        source = config.init_from.name if config.init_from.is_absolute() else str(config.init_from)
+        lineage = [*start.lineage, {"how": "fine-tuned", "source": source, "weights": start.fingerprint()}]
     lineage += [{"how": "pretrained", "source": name, "licence": terms} for name, terms in recipe.borrowed.items()]
     return Beginning(wrapper, notes + freeze(wrapper, config.freeze), lineage)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parent_of', 'fork_config', 'Shifted', 'forked_state', 'settle_config', 'open_recipe']
 
-# %% ../../../nbs/engine/runs/18_opening.ipynb #20557632
+# %% ../../../nbs/engine/runs/18_opening.ipynb #9e3757b2
 import json
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -20,7 +20,7 @@ from ...core.errors import UserError
 from ..config import TrainConfig, look_in, parse_name
 from ..plans import BatchSampler, Plan
 from ..recipe import Parts, Recipe, RecipeClass, find_recipe, origin_of
-from .models import StoredModel, open_model
+from .models import StoredModel, open_start
 from .parts import blaming, metrics_of, nameable, with_named
 from .scores import run_of
 from ..runtime.checkpoints import Checkpoint, State, list_checkpoints, resumed_record
@@ -151,8 +151,16 @@ def forked_state(
         notes.append(f"started afresh: {', '.join(sorted(reset))}")
     return state, notes
 
-# %% ../../../nbs/engine/runs/18_opening.ipynb #f085145a
+# %% ../../../nbs/engine/runs/18_opening.ipynb #edea8c23
 _OF_ONE_COMMAND = ("out", "device", "workers", "time_limit", "profile", "trust_code")
+
+
+def _with_stored_start(config: TrainConfig, stored: str | None) -> TrainConfig:
+    """`models/a` reads as a hub name once `models` is deleted, and still means what the run started from."""
+    given = config.init_from
+    if given and stored and not given.is_absolute() and Path(stored).parts[-len(given.parts) :] == given.parts:
+        return replace(config, init_from=Path(stored))
+    return config
 
 
 def _settings_of_run(kind: RecipeClass, record: Mapping[str, Any], trust_code: bool) -> dict[str, Any]:
@@ -185,13 +193,6 @@ def _refuse_dropped_parts(
                     f"name it again with --{kind}, or give --{kind} '' to go on without it"
                 )
 
-# %% ../../../nbs/engine/runs/18_opening.ipynb #353e0f03
-def _starting_model(kind: RecipeClass, path: Path) -> StoredModel:
-    stored = open_model(path)
-    if stored.recipe != kind.name:
-        raise UserError(f"{path} holds a {stored.recipe} model, so a {kind.name} run cannot start from it")
-    return stored
-
 # %% ../../../nbs/engine/runs/18_opening.ipynb #88e9812a
 def _nearest_preset(kind: RecipeClass, settings: Mapping[str, Any]) -> str:
     own = kind.config_class().updated(settings).to_dict()
@@ -212,7 +213,7 @@ def _preset_of(kind: RecipeClass, model: StoredModel, path: Path) -> str:
             return str(name)
     return _nearest_preset(kind, kind.settings_of(model.description))
 
-# %% ../../../nbs/engine/runs/18_opening.ipynb #3c90b5f0
+# %% ../../../nbs/engine/runs/18_opening.ipynb #da54d379
 def settle_config(
     kind: RecipeClass, file: str | os.PathLike[str] | None, settings: Mapping[str, Any], parts: Parts
 ) -> tuple[TrainConfig, Parts]:
@@ -241,12 +242,13 @@ def settle_config(
             raise UserError(f"{asked.out} holds a {record['recipe']} run; choose another --out")
         config = over_stored(_settings_of_run(kind, record, asked.trust_code))
         _refuse_dropped_parts(record["config"], config, parts, {*flags, *written})
+        config = _with_stored_start(config, record["config"]["init_from"])
         if parent:
             config = replace(config, fork_from=Path(parent["path"]))
     elif parent:
         config = fork_config(kind, asked, parent, over_stored)
     elif asked.init_from:
-        model = _starting_model(kind, asked.init_from)
+        model, _ = open_start(kind, asked.init_from)
         from_model = kind.settings_of(model.description)
         preset = asked.preset
         if not names_preset:

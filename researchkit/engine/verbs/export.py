@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Writers', 'shareable', 'model_card', 'write_shared', 'export_model', 'write_imported']
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #430d0a3a
+# %% ../../../nbs/engine/verbs/37_export.ipynb #a10e2faa
 import ast
 import importlib.util
 import json
@@ -28,7 +28,7 @@ from ..config import parse_name
 from ..recipe import Conversion, Extras, RecipeClass
 from ..runs.code import file_in, imports_of, own_file, syntax_tree, with_imports
 from ..runs.folder import code_record
-from ..runs.models import StoredModel, model_files, open_model, with_entry
+from ..runs.models import Original, StoredModel, model_files, open_model, with_entry
 from ..runs.scores import evaluations, logged_scores, read_metrics, run_of, scores_of
 from ..runs.trained import UNCHECKED_VALIDATION, validation_is_checked
 from ...media.outputs import Output, refuse_inputs
@@ -258,19 +258,11 @@ def export_model(
     write_shared(recipe, replace(stored, report=_report(stored, run_of(path))), out)
     return stored
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #745623e1
-def write_imported(
-    recipe: RecipeClass, found: Conversion, source: Path, out: Path, licence: str | None
-) -> str | None:
+# %% ../../../nbs/engine/verbs/37_export.ipynb #643f4aa0
+def write_imported(recipe: RecipeClass, found: Conversion, original: Original, out: Path) -> str | None:
     """Write the model folder of an original's weights, and return the licence that it records."""
     _check_folder(out)
     for name in ("config.json", "model.safetensors"):
-        refuse_inputs(out / name, [source, source / name])
-    card = source / "README.md"
-    if not licence and card.is_file():
-        stated = re.match(r"---\s*\n(?:(?!---).*\n)*?license: *(\S.*)", card.read_text("utf-8", "replace"))
-        licence = stated[1].strip() if stated else None
-    lineage = [{"how": "imported", "source": source.resolve().name, "licence": licence or found.licence}]
-    stored = StoredModel(recipe.name, found.description, found.tensors, 0, found.weights, lineage=lineage)
-    write_shared(recipe, stored, out, found.files)
-    return licence or found.licence
+        refuse_inputs(out / name, [original.path, original.path / name])
+    write_shared(recipe, original.converted(recipe, found), out, found.files)
+    return original.licence or found.licence

@@ -5,22 +5,26 @@
 # %% auto #0
 __all__ = ['CROG']
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #e40e336f
+# %% ../../../nbs/grasp/original/21_options.ipynb #161544c6
 from pathlib import Path
 from typing import Any
 
 from ...core.config import Positive
 from ...core.errors import UserError
 from ...engine.translate import Given, OldOptions, Option, Script, chosen, take_config, take_words, unused
+from .weights import CLIP_WEIGHTS
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #14cc996a
+# %% ../../../nbs/grasp/original/21_options.ipynb #5573bbba
 def _read(flags: list[Given]) -> list[Given]:
     keys = take_config(flags)
     words = take_words(flags, "opts")
     if len(words) % 2:
         raise UserError(f"--opts takes pairs of KEY VALUE, and has {len(words)} words")
     keys += [Given(name, value, "--opts") for name, value in zip(words[::2], words[1::2], strict=True)]
-    return [key._replace(name=key.name.rpartition(".")[2]) for key in keys] + flags
+    keys = [key._replace(name=key.name.rpartition(".")[2]) for key in keys]
+    if ssg := next((key for key in keys if key.name in ("num_protos", "anchor_strides")), None):
+        raise UserError(f"{ssg.where} configures SSG, another network of CROG's authors, which researchkit lacks")
+    return keys + flags
 
 # %% ../../../nbs/grasp/original/21_options.ipynb #04db1b58
 _NO_DECODER = "use_contrastive is off, so there is no decoder"
@@ -45,20 +49,31 @@ _MODEL = [
     *unused("only the last layer's output is used; the original cannot run otherwise either", "intermediate"),
 ]
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #b4c737d7
+# %% ../../../nbs/grasp/original/21_options.ipynb #2a23f0c7
 def _model(old: OldOptions) -> dict[str, Any]:
     fine, middle, coarse = old["fpn_out"]
     if middle != old["vis_dim"]:
         raise UserError(f"vis_dim is {old['vis_dim']}, and must equal the middle of fpn_out, {middle}")
-    start = old["resume"] or (old["clip_pretrain"] if old["use_pretrained_clip"] else None)
-    if not start and old["use_pretrained_clip"]:
-        old.notes["clip_pretrain"] = "it is not given, so CLIP's towers start from random weights"
-    settings = {"preset": "crog", "fine_width": fine, "coarse_width": coarse, "init_from": start}
+    settings = {"preset": "crog", "fine_width": fine, "coarse_width": coarse}
     settings["outputs"] = "auto" if old["use_grasp_masks"] else "mask"
     if not old["use_contrastive"]:
         return settings | {"decoder_layers": 0}
     decoder = {"decoder_layers": "num_layers", "heads": "num_head", "mlp_width": "dim_ffn", "dropout": "dropout"}
     return settings | {setting: old[option] for setting, option in decoder.items()}
+
+# %% ../../../nbs/grasp/original/21_options.ipynb #e39fbb45
+def _start(old: OldOptions) -> dict[str, Any]:
+    if checkpoint := old["resume"]:
+        if not Path(checkpoint).expanduser().exists():
+            old.notes["resume"] = f"{checkpoint} is not here; --opts TRAIN.resume none starts afresh, from CLIP"
+        return {"init_from": checkpoint}
+    if not old["use_pretrained_clip"]:
+        return {"pretrained": False}
+    clip = old["clip_pretrain"]
+    if clip and Path(clip).name == "RN50.pt" and not Path(clip).expanduser().exists():
+        old.notes["clip_pretrain"] = f"{clip} is not here, so the same weights are downloaded from {CLIP_WEIGHTS}"
+        return {}
+    return {"init_from": clip}
 
 # %% ../../../nbs/grasp/original/21_options.ipynb #04b0a84d
 _OTHER_OPTIMIZER = "this optimizer_type does not use it"
@@ -115,9 +130,11 @@ def _schedule(old: OldOptions) -> dict[str, Any]:
         settings["schedule_steps"] = old["steps_per_epoch"] and old["steps_per_epoch"] * old["epochs"]
     return {"schedule": "constant"} if settings.get("decay_epochs") == [] else settings
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #c439ae94
+# %% ../../../nbs/grasp/original/21_options.ipynb #e7e8b7a8
 _RUN = [
-    Option("train_tar", list[str], None, "data"),
+    Option("train_tar", list[str]),
+    Option("root_path", str, unused="train_tar overrules it"),
+    Option("version", str, None, "ocid_version"),
     Option("val_percent", int, 10),
     Option("batch_size", Positive, 24),
     Option("batch_size_val", Positive, 24),
@@ -137,20 +154,27 @@ _RUN = [
     *unused("the order of all samples is shuffled, without a buffer", "sampleshuffle"),
     *unused("the same command resumes, and knows where it was", "start_epoch"),
     *unused("BatchNorm is always synchronised on GPUs", "sync_bn"),
-    *unused("torchrun arranges that", "dist_backend", "dist_url", "rank"),
+    *unused("torchrun arranges that", "dist_backend", "dist_url", "rank", "multiprocessing_distributed"),
     *unused("use inspect --details", "debug_dataset", "debug_batch", "debug_model"),
     *unused("use inspect --detail-samples N", "debug_dataset_samples"),
     *unused("use inspect --details --json", "debug_save_sample_json"),
-    *unused("the original ignores it too", "debug_log_interval"),
+    *unused("the original ignores it too", "debug_log_interval", "save_freq", "evaluate", "weight"),
+    *unused("the original ignores it too", "train_lmdb", "val_lmdb", "test_lmdb", "mask_root"),
+    *unused("the original ignores it too; the kind of data is detected", "dataset"),
+    *unused("the original ignores it too; the data set's own splits are used", "train_split", "val_split"),
+    *unused("the original ignores it too; use eval --split test", "test_split"),
+    *unused("use predict, which draws each answer", "visualize"),
 ]
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #be81001f
+# %% ../../../nbs/grasp/original/21_options.ipynb #190728a2
 def _run(old: OldOptions) -> dict[str, Any]:
     machines = old["world_size"]
     old.processes = old.stated_processes or machines
-    if not old["train_tar"]:
-        old.notes["train_tar"] = "it is not given; add --data"
+    data = old["train_tar"] or old["root_path"]
+    if not data:
+        old.notes["root_path"] = "it is not given; add --data"
     return {
+        "data": data,
         "out": Path(old["output_folder"], old["exp_name"]),
         "val_share": old["val_percent"] / 100,
         "batch_size": old["batch_size"] * machines,
@@ -158,6 +182,20 @@ def _run(old: OldOptions) -> dict[str, Any]:
         "workers": -(-old["workers"] * machines // old.processes),
     }
 
-# %% ../../../nbs/grasp/original/21_options.ipynb #1fce5aa1
+# %% ../../../nbs/grasp/original/21_options.ipynb #7ce3b67e
+def _differences(old: OldOptions) -> dict[str, Any]:
+    old.differs("the scores of eval", "they are exact; give eval --protocol crog for the published rules")
+    old.differs("validation", "there it follows each epoch; here --eval-every counts steps")
+    old.differs("fp16", "a GPU that has bf16 uses that; give --precision fp16")
+    if old["max_norm"]:
+        old.differs("clipping", "there gradients are clipped before they are unscaled; here after")
+    if old["weight_decay"]:
+        old.differs("weight decay", "there biases and norms decay too")
+    if old["scheduler_type"].lower() != "onecyclelr":
+        old.differs("the first epoch", "there the encoders learn at the full rate in it; here lr_multi holds")
+    return {}
+
+# %% ../../../nbs/grasp/original/21_options.ipynb #82b18582
 _FLAWS = {"reference": True, "split_by": "reference"}
-CROG = Script([*_MODEL, *_OPTIMIZER, *_RUN], [_model, _optimizer, _schedule, _run], _FLAWS, _read)
+_RULES = [_model, _start, _optimizer, _schedule, _run, _differences]
+CROG = Script([*_MODEL, *_OPTIMIZER, *_RUN], _RULES, _FLAWS, _read)

@@ -146,6 +146,18 @@ def _run(old: OldOptions) -> dict[str, Any]:
         "init_from": old["resume_from"] or old["load_from"],
     }
 
-# %% ../../../nbs/groupdiff/original/19_options.ipynb #c8a0c776
+# %% ../../../nbs/groupdiff/original/19_options.ipynb #f4334daa
+def _differences(old: OldOptions) -> dict[str, Any]:
+    if old["num_max_sample"] > 1:
+        old.differs("the batches", "there a whole batch is grouped or single; here each has the same mixture")
+    if old["num_max_sample"] > 1 and old["query_sim"].lower() == "class":
+        old.differs("class groups", "there they take the earliest-listed images; here all are equally likely")
+    if not old["use_cached_tokens"]:
+        old.differs("the crops", "there images are cropped otherwise than for its cache; here always as for that")
+    old.differs("the order", "there each process plans alone, unseeded; here one plan follows from the seed")
+    old.differs("sampling's precision", "there SiT's state is bf16 and pixels are truncated; here float32, rounded")
+    return {}
+
+# %% ../../../nbs/groupdiff/original/19_options.ipynb #b3605e64
 _FLAWS = {"ema_warmup": False, "label_dropout": 0.0, "val_share": 0.0}
-GROUPDIFF = Script([*_MODEL, *_DATA, *_OPTIMIZER, *_RUN], [_model, _data, _optimizer, _run], _FLAWS)
+GROUPDIFF = Script([*_MODEL, *_DATA, *_OPTIMIZER, *_RUN], [_model, _data, _optimizer, _run, _differences], _FLAWS)

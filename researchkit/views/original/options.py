@@ -81,5 +81,20 @@ def _run(old: OldOptions) -> dict[str, Any]:
         "compile_mode": "max-autotune" if old["compile"] and old["autotune"] else None,
     }
 
-# %% ../../../nbs/views/original/18_options.ipynb #44f545c9
-RAYDER = Script(_OPTIONS, [_clips, _schedule, _run], reference={"short_clips": "skip"})
+# %% ../../../nbs/views/original/18_options.ipynb #1b2fa781
+def _differences(old: OldOptions) -> dict[str, Any]:
+    if old["target-mode"] == "heldout":
+        old.differs("the heldout mask", "there a target sees only the views listed before it; here, all inputs")
+    if old["frame-index-jitter"].lower() == "fully_random":
+        old.differs("repeated frames", "there a random clip may repeat a frame; here its frames are distinct")
+    old.differs("the clips of a pass", "there a long video gives several; here each scene gives one in an epoch")
+    old.differs(
+        "validation",
+        "there it is random, uses the state and defaults to the training data; here it needs val-data-path",
+    )
+    old.differs("the camera heads' precision", "there they run under autocast; here in float32")
+    return {}
+
+# %% ../../../nbs/views/original/18_options.ipynb #a45ae582
+_FLAWS = {"short_clips": "skip", "val_share": 0.0}
+RAYDER = Script(_OPTIONS, [_clips, _schedule, _run, _differences], _FLAWS)

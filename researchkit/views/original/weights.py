@@ -38,19 +38,21 @@ def _architecture(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     middle = {"width": width, "depth": count("mid_level"), "middle_patch": math.isqrt(columns // channels)}
     return middle | {"levels": levels, "state_width": weights["dynamic_state_in_proj.weight"].shape[1]}
 
-# %% ../../../nbs/views/original/17_weights.ipynb #a932ea5d
-def _training(content: Mapping[str, Any], options: ImportOptions) -> tuple[dict[str, Any], list[str]]:
+# %% ../../../nbs/views/original/17_weights.ipynb #db526a5a
+def _training(content: Mapping[str, Any], file: Path, options: ImportOptions) -> tuple[dict[str, Any], list[str]]:
     recorded = content.get("args")
     recorded = recorded if isinstance(recorded, Mapping) else getattr(recorded, "__dict__", {})
     names = {"size": "image_size", "dynamic_state_dropout": "state_dropout"}
     kept = (*names, "num_frames", "fps", "drop_state")
     settings = {names.get(key, key): recorded[key] for key in kept if recorded.get(key) is not None}
     settings |= {name: value for name, value in vars(options).items() if value}
-    assumed = {name: value for name, value in {"image_size": 256, "num_frames": 8}.items() if name not in settings}
+    named_576 = re.search(r"rayder\D*576(?!\d)", file.parent.name + file.name, re.IGNORECASE)
+    usual = {"image_size": 576 if named_576 else 256, "num_frames": 8, "fps": 1.0}
+    assumed = {name: value for name, value in usual.items() if name not in settings}
     notes = [f"assumed {name} {value}; --{name.replace('_', '-')} sets another" for name, value in assumed.items()]
     return settings | assumed, notes
 
-# %% ../../../nbs/views/original/17_weights.ipynb #88591c26
+# %% ../../../nbs/views/original/17_weights.ipynb #2cf26c29
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """Carry out the `import` verb."""
     content = read_weights(file)
@@ -60,7 +62,7 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         architecture = _architecture(weights)
     except (KeyError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"{file} does not hold RayDer's weights (problem: {error}); check the file") from error
-    settings, notes = _training(content, options)
+    settings, notes = _training(content, file, options)
     config = ViewsConfig().updated(architecture | settings, file)
     config.check()
     with torch.device("meta"), warnings.catch_warnings():

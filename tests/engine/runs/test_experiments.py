@@ -18,6 +18,7 @@ import researchkit as rk
 from researchkit.core.config import Settings
 from researchkit.engine.config import TrainConfig
 from researchkit.engine.recipe import Conversion
+from researchkit.engine.runs.models import find_original
 from researchkit.engine.runs.scores import record_evaluation
 from researchkit.engine.synthetic import SineFit
 from researchkit.engine.verbs.export import export_model, write_imported
@@ -222,8 +223,9 @@ def test_a_licence_follows_the_weights(parent, tmp_path):
     (original := tmp_path / "their|model").mkdir()
     (original / "README.md").write_text("---\ntags: [x]\nlicense: cc-by-nc-4.0\n---\nlicense: mit\n")
     found = Conversion({"width": 32}, parent.model.state_dict(), "raw", [], licence="unknown")
-    assert write_imported(SineFit, found, original, tmp_path / "stated", "mine") == "mine"
-    write_imported(SineFit, found, original, tmp_path / "imported", None)
+    source = find_original(SineFit, original)
+    assert write_imported(SineFit, found, source._replace(licence="mine"), tmp_path / "stated") == "mine"
+    write_imported(SineFit, found, source, tmp_path / "imported")
     learner(tmp_path / "tuned", init_from=tmp_path / "imported").run()
     shutil.rmtree(tmp_path / "imported")
     learner(tmp_path / "tuned", init_from=tmp_path / "imported", steps=9).run()
