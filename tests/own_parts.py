@@ -1,5 +1,7 @@
 """Parts that fit every recipe, or none. Configs name them as `own_parts:...`."""
 
+import random
+
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelFitException
@@ -91,3 +93,13 @@ class Stop(Callback):
     def after_step(self):
         if self.learn.step == self.at:
             raise CancelFitException
+
+
+def two_levels(output, *_, axes=1):
+    return {"mse": level(output, value=1.0, axes=axes), "second": level(output, value=2.0, axes=axes)}
+
+
+def speckled(sample):
+    """Draws from all three global generators, and works in place."""
+    strength = 0.5 + 0.2 * random.random() + 0.2 * np.random.rand()
+    return sample.copy_(sample * (strength + 0.1 * torch.rand(sample.shape)))

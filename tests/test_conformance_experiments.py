@@ -81,6 +81,7 @@ MISFITS = {
     "no data set": lambda case: {"dataset": 42},
     "a data set's items": lambda case: {"dataset": [object()] * 40},
     "an iterator for a sampler": lambda case: {"sampler": torch.utils.data.RandomSampler(range(9))},
+    "a transform's shape": lambda case: {"transform": lambda sample: sample[None]},
     "no optimiser": lambda case: {"opt": lambda groups, lr: None},
 }
 
@@ -108,6 +109,60 @@ def test_fine_tuning_reports_and_freezing_holds(case, tmp_path):
     assert not any(f"optimizer/model.{layer}." in name for name in final_tensors(tmp_path))
     refused = cli(*case.train(tmp_path / "typo", "--freeze", "no_such_layer"))
     assert refused.status == 2 and "matches nothing" in refused.err and not (tmp_path / "typo").exists()
+
+
+def test_each_named_term_of_a_loss_is_logged_and_their_sum_is_minimised(case):
+    scores = case.learner(
+        None, loss=f"own_parts:two_levels(axes={own_parts.LOSS_AXES.get(case.name, 1)})"
+    ).validate()
+    seconds = [name for name in scores if name.endswith("/second")]
+    assert seconds and scores["val/loss"] == pytest.approx(3.0 * len(seconds))
+    for name in seconds:
+        assert (scores[name.replace("second", "mse")], scores[name]) == pytest.approx((1, 2))
+
+
+def test_a_random_transform_changes_training_alone_and_is_keyed(case):
+    plain, learn = case.learner(None), case.learner(None, transform=own_parts.speckled)
+    torch.manual_seed(0)
+    first, again, untouched = (tensors_of(one.dls.train.one_batch()) for one in (learn, learn, plain))
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    assert not all(map(torch.equal, first, untouched))
+    torch.testing.assert_close(*(tensors_of(one.dls.valid.one_batch()) for one in (learn, plain)), rtol=0, atol=0)
+
+
+def tensors_of(batch):
+    parts = [part for micro_batch in batch.micro_batches for part in micro_batch.values()]
+    return [value for part in parts for value in part.values() if isinstance(value, torch.Tensor)]
+
+
+@pytest.mark.slow
+def test_a_run_with_a_random_transform_resumes_exactly(case, tmp_path):
+    case.learner(tmp_path / "whole", transform="own_parts:speckled").run()
+    with pytest.raises(ConnectionError):
+        case.learner(tmp_path / "broken", transform="own_parts:speckled", cbs=own_parts.Fail(5)).run()
+    assert cli(*case.train(tmp_path / "broken")).status == 2
+    succeed(cli(*case.train(tmp_path / "broken", "--transform", "own_parts:speckled", "--workers", 1)))
+    assert_identical(tmp_path / "broken", tmp_path / "whole")
+    assert losses(tmp_path / "whole") != losses(case.reference)
+
+
+DEPTHS = {"encoder": "num_hidden_layers", "grasp": "decoder_layers", "motion": "depth"}
+DEPTHS |= {"groupdiff": "depth", "views": "depth"}
+
+
+def test_a_deeper_network_starts_as_the_stored_one_and_a_shallower_names_the_rest(case, tmp_path):
+    if not (setting := DEPTHS.get(case.name)):
+        pytest.skip("no setting is known for this recipe's depth")
+    start = {"init_from": case.reference, "ema_decay": 0, "keep_best": [], "steps": 0}
+    same = case.learner(None, **start)
+    depth = getattr(same.config, setting)
+    deeper = case.learner(tmp_path, **start, **{setting: depth + 1})
+    assert any("new layers" in note and note.endswith(f".{depth}") for note in deeper.notes)
+    assert deeper.validate()["val/loss"] == pytest.approx(same.validate()["val/loss"], rel=1e-5)
+    deeper.run()
+    shallower = case.learner(None, **start | {"init_from": tmp_path}, **{setting: depth})
+    assert any("left out" in note and note.endswith(f".{depth}") for note in shallower.notes)
+    torch.testing.assert_close(shallower.model.state_dict(), same.model.state_dict(), rtol=0, atol=0)
 
 
 OTHER_RESOLUTION = {

@@ -149,7 +149,7 @@ _SCHEDULES_OF = {
     "onecycle_shape": ("onecycle",),
 }
 
-# %% ../../nbs/engine/03_config.ipynb #d3c6475e
+# %% ../../nbs/engine/03_config.ipynb #b98618d2
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
     """Settings shared by all recipes."""
@@ -190,6 +190,7 @@ class TrainConfig(Settings):
     model: Free[PartName] = None  # your own network, as module:Name or module:Name(argument=value)
     loss: Free[PartName] = None  # your own loss
     dataset: Free[PartName] = None  # your own samples, in place of data
+    transform: Free[PartName] = None  # your own function of a training sample, such as one of torchvision's
     sampler: Free[PartName] = None  # your own batch sampler
     opt: Free[PartName] = None  # your own optimiser, such as torch.optim:RMSprop
     metrics: Free[PartNames] = ()  # more functions to log

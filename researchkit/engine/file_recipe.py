@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'Read', 'FileFeed', 'Predictor', 'Supervised', 'ScoreOptions', 'FileRecipe']
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #99302912
+# %% ../../nbs/engine/42_file_recipe.ipynb #6f3a38b7
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -32,14 +32,14 @@ from .runs.trained import split_for_run, subsample_splits
 from .runtime.distributed import World
 from .verbs.evaluate import Scores, eval_rows, map_samples, run_eval, split_for_eval
 from .verbs.inspect import Measured, inspect_splits
-from .wrapper import Term, Wrapper, shaped, with_metrics
+from .wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from ..media.file_lists import FileList
 from ..media.folders import scan_class_folders
 from ..media.images import IMAGE_SUFFIXES, suffixes_for
 from ..media.index import Skipped, Splits, subsample
 from ..show.grids import labelled_rows, show_picture
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #8c08c806
+# %% ../../nbs/engine/42_file_recipe.ipynb #cf7c1579
 _VAL_SHARE = 0.1
 Pair = tuple[NDArray[Any], NDArray[Any]]  # the input and the target
 Read = Callable[[Path, str, np.random.Generator], Pair]
@@ -71,7 +71,10 @@ class FileFeed(Feed):
         return pairs
 
     def load(self, row: Row) -> Sample:
-        return dict(zip(("input", "target"), self.pair(row.index, row.rng("read")), strict=True))
+        given, target = self.pair(row.index, row.rng("read"))
+        if self.transform:
+            given = self.transform(torch.tensor(given), row).numpy()
+        return {"input": given, "target": target}
 
     @cached_property
     def zeros(self) -> Sample:
@@ -112,7 +115,7 @@ class Predictor(nn.Module):
             batch = batch.float()
         return self.forward(batch.to(next(self.parameters()).device)).float().cpu()
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #330393b4
+# %% ../../nbs/engine/42_file_recipe.ipynb #4c4703dc
 class Supervised(Wrapper):
     """Compares outputs with targets."""
 
@@ -126,8 +129,11 @@ class Supervised(Wrapper):
         output = self.model(rows["input"]).float()
         if target.is_floating_point():
             shaped("the output", output, target.shape)  # or it might broadcast unnoticed
-        total = (shaped("the loss", self.loss(output, target), weights.shape) * weights).sum()
-        return with_metrics({"error": Term(total)}, self.metrics, weights, output, target)
+        losses = named_losses(self.loss(output, target), "error")
+        terms = {
+            name: Term((shaped("the loss", one, weights.shape) * weights).sum()) for name, one in losses.items()
+        }
+        return with_metrics(terms, self.metrics, weights, output, target)
 
 # %% ../../nbs/engine/42_file_recipe.ipynb #41aa1835
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +144,7 @@ class ScoreOptions(Settings):
     split: Literal["val", "test", "train", "all"] = "val"  # which of the files
     per_sample: Path | None = None  # write each file's loss to this CSV file
 
-# %% ../../nbs/engine/42_file_recipe.ipynb #5ce1f51e
+# %% ../../nbs/engine/42_file_recipe.ipynb #fc3ba1e7
 class FileRecipe(Recipe[Any]):
     """A recipe that defines `read`, `network` and `loss`."""
 
@@ -146,7 +152,8 @@ class FileRecipe(Recipe[Any]):
     eval_options = ScoreOptions
     contracts = {
         "model": "model(inputs) -> outputs, shaped like the targets where those are floats",
-        "loss": "loss(outputs, targets) -> [rows]",
+        "loss": "loss(outputs, targets) -> [rows], or a dictionary of such",
+        "transform": "transform(a file's input, as a tensor) -> a tensor of the same shape",
         "metrics": "metric(outputs, targets) -> [rows]",
         "dataset": "none; give files as data",
     }
@@ -197,7 +204,7 @@ class FileRecipe(Recipe[Any]):
         def loss_of(index: int) -> tuple[str, float]:
             given, target = feed.pair(index)
             loss = cls.loss(model.predict(given[None]), torch.tensor(np.asarray(target)[None]))
-            return files.name(index), float(loss)
+            return files.name(index), float(sum(named_losses(loss, "error").values()))
 
         def score() -> Scores:
             rows, skipped = map_samples(loss_of, range(len(files)), world, "scoring")

@@ -203,7 +203,7 @@ class GraspConfig(Architecture, ReadOptions, TrainConfig):
         if self.reference and (self.flip or self.rotation or self.zoom or self.colour_jitter or self.paste):
             raise UserError("reference has no augmentation; use --preset crog-reference, or --no-reference")
 
-# %% ../../nbs/grasp/06_config.ipynb #bb0573c1
+# %% ../../nbs/grasp/06_config.ipynb #f89cb8b8
 _CROG: dict[str, Any] = {"epochs": 50, "batch_size": 24, "optimizer": "adam", "lr": 1e-4, "weight_decay": 0.0}
 _CROG |= {"schedule": "multistep", "decay_epochs": (35,), "log_every": 100, "eval_every": 2500, "save_every": 2500}
 
@@ -226,7 +226,10 @@ _TINY: dict[str, Any] = {
     **{"schedule": "linear", "warmup_steps": 40, "eval_every": 250, "save_every": 250},
 }
 
-PRESETS = {"tiny": _TINY, "crog": _CROG, "crog-reference": _CROG | {"reference": True, "outputs": "both"}}
+_SMALL = _TINY | {"image_encoder": "clip", "text_encoder": "clip", "sentence_width": 1024, "steps": 3000}
+
+PRESETS = {"tiny": _TINY, "small": _SMALL, "crog": _CROG}
+PRESETS["crog-reference"] = _CROG | {"reference": True, "outputs": "both"}
 
 # %% ../../nbs/grasp/06_config.ipynb #f948141d
 @dataclass(frozen=True, kw_only=True)

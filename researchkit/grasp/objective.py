@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['NAMES', 'grasp_losses', 'reference_losses', 'GraspObjective']
 
-# %% ../../nbs/grasp/16_objective.ipynb #6b875a5e
+# %% ../../nbs/grasp/16_objective.ipynb #4e953cd8
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..engine.loader import MicroBatch
-from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
+from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .metrics import score_question
 from .model.maps import TargetCoder, all_five
 from .model.network import OUTPUTS, PRIOR
@@ -52,7 +52,7 @@ def reference_losses(
     errors = F.smooth_l1_loss(raw[:, 1:], targets[:, 1:], reduction="none").mean((2, 3))
     return dict(zip(NAMES, [_scored_mean(mask, scored), *errors.unbind(1)], strict=True))
 
-# %% ../../nbs/grasp/16_objective.ipynb #0d382342
+# %% ../../nbs/grasp/16_objective.ipynb #4a52a939
 class GraspObjective(Wrapper):
     """The loss of a grasp network, and in validation its scores."""
 
@@ -83,9 +83,7 @@ class GraspObjective(Wrapper):
 
         # The loss of each question, by term.
         extras = {"scored": batch["scored"]} if self.takes_scored and "scored" in batch else {}
-        losses = self.losses(z, y, focus, **extras)  # each [Q]
-        if not isinstance(losses, Mapping):
-            losses = {"own": losses}
+        losses = named_losses(self.losses(z, y, focus, **extras), "own")  # each [Q]
 
         # Sums, which the engine divides by the whole step's number of masks or questions.
         weights = batch["weight"][owners]  # [Q]

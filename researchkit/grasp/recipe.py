@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settled', 'Grasp']
 
-# %% ../../nbs/grasp/23_recipe.ipynb #8c882024
+# %% ../../nbs/grasp/23_recipe.ipynb #e4ad59f5
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from ..engine.feeds import Transform
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
@@ -109,7 +110,7 @@ def _make_ready(model: Detector, config: GraspConfig, world: World) -> dict[str,
         convert_sync_batchnorm(model)
     return borrowed
 
-# %% ../../nbs/grasp/23_recipe.ipynb #2f8ce874
+# %% ../../nbs/grasp/23_recipe.ipynb #0470d39f
 class Grasp(Recipe[GraspConfig]):
     """From a photo and a sentence to a grasp."""
 
@@ -126,6 +127,7 @@ class Grasp(Recipe[GraspConfig]):
     contracts = {
         "model": "model(uint8 images [B, 3, H, W], Q sentences, owners [Q], depth) -> [Q, maps, H / 4, W / 4]",
         "loss": "loss(raw [Q, 5, h, w], targets [Q, 5, h, w], focus [Q, h, w]) -> [Q], or a dictionary of such",
+        "transform": "transform(uint8 photo [3, H, W]) -> the same shape, with everything left in its place",
         "metrics": "metric(raw, targets, focus) -> [Q]",
         "dataset": "a sequence of researchkit.grasp.labels.Label",
     }
@@ -195,6 +197,11 @@ class Grasp(Recipe[GraspConfig]):
         canvas = self.survey.canvas
         training = split == "train"
         return GraspFeed(self.data.labels, rows, self.config, coder, canvas, training, self.limit)
+
+    def check_transform(self, transform: Transform) -> None:
+        width, height = self.survey.canvas
+        if transform.moves_pixels((height, width)):
+            raise UserError("it would move objects away from their grasps; --flip, --rotation and --zoom move both")
 
     def identity(self) -> dict[str, dict[str, Any]]:
         found = {split: identity_of(self.data.labels, self.data.splits[split]) for split in ("train", "val")}

@@ -55,13 +55,14 @@ class Sampling(Settings):
             raise UserError(f"{foreign[0]} does not apply to this kind of model, which takes {', '.join(settings)}")
         return settings | self.chosen()
 
-# %% ../../nbs/groupdiff/07_config.ipynb #9089c5c8
+# %% ../../nbs/groupdiff/07_config.ipynb #fe4c883e
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(Sampling):
     """Sample images from a trained model."""
 
     label: str | None = None  # a class, by its folder's name; by default each group takes the next class
-    count: Samples = 16  # how many images
+    count: Samples | None = None  # how many images; by default 16, or with --grid and no label a row for each class
+    grid: bool = False  # write one labelled sheet, to --out FILE.png or FOLDER/grid.png
     seed: Count = 0  # the same seed gives the same images
     batch_size: Samples = 64  # images denoised at once
     tokenizer: Pretrained = None  # decode with this autoencoder instead of the recorded one
@@ -69,11 +70,13 @@ class PredictOptions(Sampling):
         None  # also draw where the patch at this row and column looks in its group
     )
 
-# %% ../../nbs/groupdiff/07_config.ipynb #ba8f514a
+# %% ../../nbs/groupdiff/07_config.ipynb #72981175
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Sampling):
     """Score a model's samples: FID, precision and recall, and with Inception also sFID and IS."""
 
+    guidance: tuple[Amount, ...] = ()  # type: ignore[assignment]
+    """the strength of guidance, where 1 is none; of several, each is scored and the lowest FID is reported"""
     data: tuple[Path, ...] = ()  # the real images
     split: Literal["val", "test", "train", "all"] = "val"  # which of them
     limit: Positive = 50_000  # use at most this many real images

@@ -6,11 +6,11 @@
 __all__ = ['group_attention', 'attention_picture', 'make_process', 'GroupDraws', 'Generator', 'sampling_unit', 'preview_rows',
            'MARGenerator', 'write_prediction']
 
-# %% ../../nbs/groupdiff/13_inference.ipynb #c82b8924
+# %% ../../nbs/groupdiff/13_inference.ipynb #50a5f23e
 import math
 import re
 import unicodedata
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,6 +32,8 @@ from .model.network import GroupAttention, GroupDiT, draw_slots
 from .model.sampling import Guidance, Process, check_sampler, denoising_steps, guided
 from .model.tokenizers import Decoder, Images
 from ..layers.frechet import as_float64
+from ..media.images import IMAGE_SUFFIXES
+from ..media.index import subsample
 from ..media.outputs import Output, write_marked_png
 from ..show.grids import labelled_rows
 
@@ -346,34 +348,66 @@ def _file_name(label: str, seed: int, number: int) -> str:
     safe = re.sub(r"[/\\\x00-\x1f]|^[.-]", "_", label)[:60]
     return f"{safe}_seed{seed}_{number:06d}.png"
 
-# %% ../../nbs/groupdiff/13_inference.ipynb #16ba8124
-def _in_the_way(model: Generator, options: PredictOptions, out: Path) -> list[Path]:
+# %% ../../nbs/groupdiff/13_inference.ipynb #4389dc1d
+def _in_the_way(model: Generator, options: PredictOptions, count: int, out: Path) -> list[Path]:
     labels = [options.label] if options.label in model.classes else model.classes
     starts = {_file_name(label, options.seed, 0).rpartition("_")[0] for label in labels}
     found = []
     for path in sorted(out.glob("*.png")):
         start, _, number = path.stem.rpartition("_")
-        if start in starts and number.isdecimal() and int(number) < options.count:
+        if start in starts and number.isdecimal() and int(number) < count:
             found.append(path)
     return found
 
-# %% ../../nbs/groupdiff/13_inference.ipynb #1e29c76c
-def write_prediction(model: Generator, options: PredictOptions, out: Path) -> dict[str, Any]:
-    """Carry out the `predict` verb."""
-    output = Output(out, folder=True)
-    replaced = [output.claim(path) for path in _in_the_way(model, options, out)]
-    if options.tokenizer:
-        model.decoder.use(options.tokenizer)
+# %% ../../nbs/groupdiff/13_inference.ipynb #19a46b6a
+def _write_grid(model: Generator, options: PredictOptions, out: Path) -> dict[str, Any]:
+    """One sheet, with up to eight images of a class to a row."""
+    if options.attention:
+        raise UserError("--grid writes one sheet; ask for --attention with a command of its own")
+    if out.suffix.lower() in IMAGE_SUFFIXES:
+        Output(out)
+    else:
+        out = Output(out, folder=True).claim(out / "grid.png")
+    if out.suffix.lower() != ".png":
+        raise UserError(f"the sheet is a PNG file, and cannot be {out}")
     chosen = options.chosen()
-    facts = {"images": options.count, "folder": str(out), "seed": options.seed, **model.settings(**chosen)}
+    labels = [options.label] if options.label else model.classes
+    if not options.count:
+        labels = [labels[place] for place in subsample(len(labels), 20)]
+    unit = sampling_unit(model.settings(**chosen))
+    count = options.count or (16 if options.label else len(labels) * unit * math.ceil(4 / unit))
+    batches = model.batches(labels, count, options.seed, options.batch_size, **chosen)
+    samples = (sample for images, classes in batches for sample in zip(images, classes, strict=True))
+    by_class = defaultdict(list)
+    for image, label in tracked(samples, count, "sampling"):
+        by_class[model.classes[label]].append(image)
+    rows = [(name, np.stack(own[at : at + 8])) for name, own in by_class.items() for at in range(0, len(own), 8)]
+    write_marked_png(out, labelled_rows([row for _, row in rows], [name for name, _ in rows]))
+    return {"images": count, "sheet": str(out)}
+
+# %% ../../nbs/groupdiff/13_inference.ipynb #f768b03c
+def _write_images(model: Generator, options: PredictOptions, out: Path) -> dict[str, Any]:
+    count = options.count or 16
+    output = Output(out, folder=True)
+    replaced = [output.claim(path) for path in _in_the_way(model, options, count, out)]
+    chosen = options.chosen()
     if options.attention:
         path = output.claim(out / "attention.png")
         write_marked_png(path, model.attention(options.label or 0, options.attention, seed=options.seed, **chosen))
-    batches = model.batches(options.label, options.count, options.seed, options.batch_size, **chosen)
+    batches = model.batches(options.label, count, options.seed, options.batch_size, **chosen)
     samples = (sample for images, labels in batches for sample in zip(images, labels, strict=True))
-    for number, (image, label) in enumerate(tracked(samples, options.count, "sampling")):
+    for number, (image, label) in enumerate(tracked(samples, count, "sampling")):
         path = out / _file_name(model.classes[label], options.seed, number)
         if path in replaced and not options.attention:
             output.discard(out / "attention.png")
         write_marked_png(output.claim(path), image)
-    return facts
+    return {"images": count, "folder": str(out)}
+
+# %% ../../nbs/groupdiff/13_inference.ipynb #b75ff609
+def write_prediction(model: Generator, options: PredictOptions, out: Path) -> dict[str, Any]:
+    """Carry out the `predict` verb."""
+    if options.tokenizer:
+        model.decoder.use(options.tokenizer)
+    settings = model.settings(**options.chosen())
+    written = (_write_grid if options.grid else _write_images)(model, options, out)
+    return written | {"seed": options.seed, **settings}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'DiffusionObjective', 'MARObjective']
 
-# %% ../../nbs/groupdiff/14_objective.ipynb #9c7fc158
+# %% ../../nbs/groupdiff/14_objective.ipynb #56cae0cb
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.loader import MicroBatch
-from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
+from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 
 # %% ../../nbs/groupdiff/14_objective.ipynb #deaba1e4
 def _joined(micro_batch: MicroBatch, key: str) -> Tensor:
@@ -21,7 +21,7 @@ def _joined(micro_batch: MicroBatch, key: str) -> Tensor:
     parts: list[Tensor] = [part[key] for part in micro_batch.values()]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-# %% ../../nbs/groupdiff/14_objective.ipynb #cb1bd2ac
+# %% ../../nbs/groupdiff/14_objective.ipynb #2e1f53d4
 Loss = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor | Mapping[str, Tensor]]
 
 
@@ -56,9 +56,7 @@ class DiffusionObjective(Wrapper):
         output = shaped("the model's output", output, (len(x0), channels, *x0.shape[2:]))
 
         # Loss, each term [B]. SiT: mean (v − (ε − x0))². DiT: mean (ε̂ − ε)², and the variational bound.
-        losses = (self.loss or process.losses)(output, x0, x_t, t, noise)
-        if not isinstance(losses, Mapping):
-            losses = {"custom": losses}
+        losses = named_losses((self.loss or process.losses)(output, x0, x_t, t, noise), "custom")
         terms = {
             name: Term((shaped(f"the loss {name!r}", values, weight.shape) * weight).sum())
             for name, values in losses.items()

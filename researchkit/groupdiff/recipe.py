@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GroupDiff']
 
-# %% ../../nbs/groupdiff/21_recipe.ipynb #b2c11468
+# %% ../../nbs/groupdiff/21_recipe.ipynb #4286add5
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,17 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError
-from ..engine.feeds import Feed, check_unreadable
+from ..engine.feeds import Feed, Transform, check_unreadable
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
 from ..engine.plans import BatchSampler, OnePass
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
-from ..engine.state import load_weights, section
+from ..engine.state import fit_depth, load_weights, section
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
 from .config import PRESETS, EvalOptions, GroupDiffConfig, ImportOptions, PredictOptions
-from .data.feed import MaskedFeed, NoisedFeed, Prepared, prepare_data
+from .data.caches import OriginalCache
+from .data.feed import LatentSource, MaskedFeed, NoisedFeed, Prepared, prepare_data
 from .data.groups import EpochPlan, GroupedPass
 from .data.index import open_data, survey
 from .demo import DEMO, write_digits
@@ -46,7 +47,7 @@ from ..show.grids import show_images
 from ..show.panels import View
 from ..show.report import Section
 
-# %% ../../nbs/groupdiff/21_recipe.ipynb #6d11e7b4
+# %% ../../nbs/groupdiff/21_recipe.ipynb #0b6da144
 _UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
 
 
@@ -65,6 +66,7 @@ class GroupDiff(Recipe[GroupDiffConfig]):
     contracts = {
         "model": "model(x_t [B, C, H, W], t, labels, slots, groups) -> [B, C, H, W], with 2C channels for DiT",
         "loss": "loss(output, x0, x_t, t, noise) -> [B], or a dictionary of such",
+        "transform": "transform(uint8 image [C, H, W]) -> the same shape; only on pixels, as latents are cached",
         "metrics": "metric(output, x0, x_t, t, noise) -> [B]",
         "dataset": "a sequence of (image, class number), or {'train': ..., 'val': ...} of them",
     }
@@ -128,6 +130,10 @@ class GroupDiff(Recipe[GroupDiffConfig]):
         if config.arch == "mar":
             return MaskedFeed(*common)
         return NoisedFeed(*common, make_process(config.arch, config.noise_schedule))
+
+    def check_transform(self, transform: Transform) -> None:
+        if isinstance(self.prepared.sources["train"], LatentSource | OriginalCache):
+            raise UserError("latents are encoded once and cached; use --flip, or train with --tokenizer pixels")
 
     def _sampler(self, split: str) -> BatchSampler:
         config = self.config
@@ -198,8 +204,12 @@ class GroupDiff(Recipe[GroupDiffConfig]):
         try:
             notes = refuse_other_meaning(description, model.description)
             if self.parts.model is None:
+                outputs = (
+                    ("attn.proj", "mlp.fc2") if self.config.arch == "mar" else ()
+                )  # DiT's gates begin as zeros
+                weights, layers = fit_depth(weights, model.denoiser.state_dict(), "blocks", outputs)
                 weights, made_anew = adapt_weights(weights, model.denoiser, description["classes"], model.classes)
-                notes += made_anew
+                notes += layers + made_anew
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         load_weights(model.denoiser, weights, path)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reconstruct', 'ViewsObjective']
 
-# %% ../../nbs/views/13_objective.ipynb #74b1fce4
+# %% ../../nbs/views/13_objective.ipynb #6066c6aa
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.loader import MicroBatch
-from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
+from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .model.cameras import Cameras
 
 # %% ../../nbs/views/13_objective.ipynb #33b17900
@@ -38,7 +38,7 @@ def reconstruct(
     inputs_then_targets = cameras.map(lambda values: torch.cat([values[:, :-1], values[:, 1:]], 1))
     return network(frames[:, :-1], inputs_then_targets, kept, True), cameras  # [B, T - 1, H, W, 3]
 
-# %% ../../nbs/views/13_objective.ipynb #3ec7f867
+# %% ../../nbs/views/13_objective.ipynb #a4e6d84e
 class ViewsObjective(Wrapper):
     """RayDer's loss: the squared error of frames that are rendered from other frames and estimated cameras."""
 
@@ -47,7 +47,7 @@ class ViewsObjective(Wrapper):
         model: nn.Module,  # has the network as `network`
         inputs: int | None = None,
         uses_state: bool = True,
-        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor | Mapping[str, Tensor]] | None = None,
     ) -> None:
         super().__init__(model)
         self.inputs, self.uses_state, self.loss = inputs, uses_state, loss
@@ -65,15 +65,15 @@ class ViewsObjective(Wrapper):
         def term(values: Tensor, weight: float) -> Term:
             return Term((values.reshape(len(true), -1).mean(1).float() * rows["weight"]).sum(), weight=weight)
 
+        own = named_losses(self.loss(rendered, true), "own_loss") if self.loss else {}
         terms = {
-            "mse": term(error, 0 if self.loss else 1),
+            "pixel_mse" if "mse" in own else "mse": term(error, 0 if own else 1),
             "focal_length_mean": term(cameras.f.detach(), 0),
             "translation_norm": term(cameras.t.detach().norm(dim=-1), 0),
         }
-        if self.loss:
-            own = self.loss(rendered, true)
-            terms["own_loss"] = term(shaped("the loss", own, (len(true), *getattr(own, "shape", ())[1:])), 1)
+        for name, values in own.items():
+            terms[name] = term(shaped("the loss", values, (len(true), *getattr(values, "shape", ())[1:])), 1)
         return with_metrics(terms, self.metrics, rows["weight"], rendered, true)
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {"psnr": -10 * math.log10(max(means["mse"] / 4, 1e-12))}
+        return {"psnr": -10 * math.log10(max(means.get("pixel_mse", means["mse"]) / 4, 1e-12))}

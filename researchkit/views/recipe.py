@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Views']
 
-# %% ../../nbs/views/20_recipe.ipynb #724455e5
+# %% ../../nbs/views/20_recipe.ipynb #44f42126
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.errors import Unreadable
 from ..engine.feeds import Feed
@@ -21,6 +21,7 @@ from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
 from ..engine.recipe import Conversion, Example, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
+from ..engine.state import fit_depth, load_weights
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
 from ..media.index import Skipped, Splits
@@ -47,7 +48,7 @@ _HIDDEN = tuple(
     for layer in ("qkv_proj", "attn.out_proj", "up_proj", "down_proj", "mid_merge.proj", "mid_split.proj")
 )
 
-# %% ../../nbs/views/20_recipe.ipynb #7a1fef87
+# %% ../../nbs/views/20_recipe.ipynb #8d37b9e6
 class Views(Recipe[ViewsConfig]):
     """Cameras and new views from unposed video."""
 
@@ -60,7 +61,8 @@ class Views(Recipe[ViewsConfig]):
     contracts = {
         "model": "a module like ViewNetwork: estimate(frames [B, T, H, W, 3]) -> (Cameras, states), "
         "and model(inputs, cameras, states) -> [B, targets, H, W, 3]",
-        "loss": "loss(rendered, true), both [B, targets, H, W, 3] -> [B, ...]",
+        "loss": "loss(rendered, true), both [B, targets, H, W, 3] -> [B, ...], or a dictionary of such",
+        "transform": "transform(uint8 clip [T, 3, H, W]) -> the same shape",
         "metrics": "metric(rendered, true) -> [B, ...]",
         "dataset": "a sequence of uint8 clips [T, H, W, 3], or {'train': ..., 'val': ...} of them",
     }
@@ -131,6 +133,11 @@ class Views(Recipe[ViewsConfig]):
         config = self.config
         inputs = (config.num_input_views or config.num_frames - 1) if config.target_mode == "heldout" else None
         return ViewsObjective(model, inputs, config.uses_state, self.parts.loss)
+
+    def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
+        weights, notes = fit_depth(tensors, model.state_dict(), r"mid_level|_levels\.\d+|_levels")
+        load_weights(model, weights, self.config.init_from)
+        return notes
 
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         config = self.config

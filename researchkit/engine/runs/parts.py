@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blaming', 'nameable', 'with_named', 'sort_parts', 'network_of', 'sampler_of', 'metrics_of', 'try_parts']
 
-# %% ../../../nbs/engine/runs/17_parts.ipynb #6cf16932
+# %% ../../../nbs/engine/runs/17_parts.ipynb #4c020ca0
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from ..config import TrainConfig, import_named
 from ..feeds import Feed, seeded_globals
 from ..loader import Steps
 from ..plans import BatchSampler, Plan, Rows
-from ..recipe import Parts, Recipe, RecipeClass, origin_of
+from ..recipe import REPLACEABLE, Parts, Recipe, RecipeClass, origin_of
 from ..runtime.distributed import autocast
 from ..wrapper import Wrapper, reduce_terms
 
@@ -51,11 +51,13 @@ def blaming(recipe: RecipeClass, parts: Parts, *kinds: str) -> Iterator[None]:
         expected = expected and f"\nThe {recipe.name} recipe expected:{expected}"
         raise UserError(f"cannot use your {' or '.join(swapped)}: {cause}{expected}") from error
 
-# %% ../../../nbs/engine/runs/17_parts.ipynb #e0fe3dde
+# %% ../../../nbs/engine/runs/17_parts.ipynb #7022e3e9
 def _made(kind: str, text: str) -> tuple[Any, Any]:
     """The part that `text` names, and what defines it."""
     target, arguments = import_named(kind, text)
-    is_maker = inspect.isclass(target) or (inspect.isroutine(target) and kind not in ("loss", "metrics"))
+    is_maker = inspect.isclass(target) or (
+        inspect.isroutine(target) and kind not in ("loss", "transform", "metrics")
+    )
     try:
         if inspect.isclass(target) or inspect.isfunction(target):
             inspect.signature(target).bind_partial(**arguments)
@@ -65,16 +67,12 @@ def _made(kind: str, text: str) -> tuple[Any, Any]:
     except Exception as error:
         raise UserError(f"cannot make the {kind} {text}: {type(error).__name__}: {error}") from error
 
-# %% ../../../nbs/engine/runs/17_parts.ipynb #b7f01d33
+# %% ../../../nbs/engine/runs/17_parts.ipynb #7515046a
 def nameable(config_class: type[TrainConfig]) -> list[str]:
     """The settings that name parts; a recipe may have taken one of these words for a setting of its own."""
     own = config_class.hints()
     common = TrainConfig.hints()
-    return [
-        kind
-        for kind in ("model", "loss", "dataset", "sampler", "opt", "metrics", "cbs")
-        if own[kind] == common[kind]
-    ]
+    return [kind for kind in (*REPLACEABLE, "metrics", "cbs") if own[kind] == common[kind]]
 
 # %% ../../../nbs/engine/runs/17_parts.ipynb #8d489e84
 def with_named(parts: Parts, config: TrainConfig) -> Parts:
@@ -172,12 +170,12 @@ def metrics_of(parts: Parts) -> dict[str, Callable[..., Any]]:
             found[f"{name}#{copies + 1}" if copies else name] = metric
     return found
 
-# %% ../../../nbs/engine/runs/17_parts.ipynb #9407356a
+# %% ../../../nbs/engine/runs/17_parts.ipynb #d7398337
 def try_parts(recipe: Recipe[Any], wrapper: Wrapper, feed: Feed) -> None:
     """Refuse swapped parts that cannot compute a loss. All processes call this together."""
     config = recipe.config
     world = recipe.world
-    kinds = ("model", "loss", "metrics", "sampler", "dataset")
+    kinds = ("model", "loss", "metrics", "sampler", "dataset", "transform")
     if not recipe.parts.given().keys() & set(kinds):
         return
     modes = {module: module.training for module in wrapper.modules()}

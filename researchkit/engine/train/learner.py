@@ -49,10 +49,12 @@ from ...media.index import Skipped
 from ...media.recoloured import recoloured_samples
 from ...show.grids import show_picture
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #ab0ddb2f
+# %% ../../../nbs/engine/train/31_learner.ipynb #7f81ad69
 def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     config, world = recipe.config, recipe.world
-    train, val = recipe.feed("train"), recipe.feed("val")
+    with blaming(type(recipe), recipe.parts, "transform"):
+        train = recipe.training_feed()
+    val = recipe.feed("val")
     if recipe.parts.sampler is not None:
         with blaming(type(recipe), recipe.parts, "sampler"):
             train.sampler = sampler_of(recipe.parts.sampler, train, config)
@@ -478,7 +480,7 @@ class RunLearner(StepLoop):
         with self.removed_cbs([cb for cb in self.cbs if cb.name == "progress"]):
             yield self
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #9c0438b3
+# %% ../../../nbs/engine/train/31_learner.ipynb #c7f793eb
 def learner(
     recipe: str | RecipeClass,  # an installed recipe's name, or a recipe class
     *,
@@ -486,6 +488,7 @@ def learner(
     model: Any = None,  # your own network, or its class; any part may also be named as module:Name
     loss: Any = None,  # your own loss
     dataset: Any = None,  # your own samples, in place of `data`
+    transform: Any = None,  # your own function of a training sample
     sampler: Any = None,  # your own batch sampler
     opt: Any = None,  # your own optimiser, called as opt(parameter groups, lr=rate)
     metrics: Any = None,  # more functions to log: one, a list, or a dictionary by name
@@ -493,6 +496,6 @@ def learner(
     **settings: Any,  # any setting of the recipe's config, such as data, out and preset
 ) -> RunLearner:
     """The learner of the run that the same settings would make on the command line."""
-    given = {"model": model, "loss": loss, "dataset": dataset, "sampler": sampler, "opt": opt}
-    names, parts = sort_parts(given | {"metrics": metrics, "cbs": cbs})
+    given = {"model": model, "loss": loss, "dataset": dataset, "transform": transform, "sampler": sampler}
+    names, parts = sort_parts(given | {"opt": opt, "metrics": metrics, "cbs": cbs})
     return RunLearner(open_recipe(recipe, config, settings | names, parts))

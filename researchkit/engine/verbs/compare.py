@@ -35,9 +35,9 @@ from ..runtime.checkpoints import resumed_record
 from ...media.outputs import Output
 from ...media.tables import write_table
 
-# %% ../../../nbs/engine/verbs/36_compare.ipynb #e2707ba6
+# %% ../../../nbs/engine/verbs/36_compare.ipynb #b8eb1915
 _TELLING = {"preset", "data", "val_data", "steps", "epochs", "samples", "endless", "max_val_batches", "precision"}
-_TELLING |= {"model", "loss", "dataset", "sampler", "opt", "cbs", "fork_from", "fork_reset"}
+_TELLING |= {"model", "loss", "dataset", "transform", "sampler", "opt", "cbs", "fork_from", "fork_reset"}
 _OF_FORKS = {"fork_from", "fork_reset", "data_offset", "schedule_start", "schedule_steps", "steps", "epochs"}
 _INCIDENTAL = {"seed"} | {
     name

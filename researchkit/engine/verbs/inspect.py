@@ -149,12 +149,12 @@ def _picture(fields: list[_Field], parameters: list[dict[str, Any]]) -> Picture:
     ax.legend(fontsize=7, loc="lower right")
     return figure_picture(figure)
 
-# %% ../../../nbs/engine/verbs/34_inspect.ipynb #07da28b3
+# %% ../../../nbs/engine/verbs/34_inspect.ipynb #10629571
 def details(recipe: Recipe[Any], samples: int = 3) -> tuple[dict[str, Any], Picture]:
     """Tables of `samples` raw samples of each split, of the first batch and of the parameters, and a picture."""
     recipe.prepare()
     config = recipe.config
-    feeds = {split: recipe.feed(split) for split in ("train", "val")}
+    feeds = {"train": recipe.training_feed(), "val": recipe.feed("val")}
     batch = Steps(feeds["train"], config.seed, micro_batch_size=config.micro_batch_size)[0]
     fields = list(_fields(batch.micro_batches[0], ""))
     parameters = _parameters(recipe)

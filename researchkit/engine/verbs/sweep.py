@@ -217,9 +217,9 @@ def _wait_for(command: Sequence[str]) -> int:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
     return status
 
-# %% ../../../nbs/engine/verbs/38_sweep.ipynb #f935fe23
+# %% ../../../nbs/engine/verbs/38_sweep.ipynb #ce2ab92f
 def _try_first(points: Sequence[Point], file: Path, folder: Path) -> None:
-    risky = ("freeze", "model", "loss", "dataset", "sampler", "opt", "metrics")
+    risky = ("freeze", "model", "loss", "dataset", "transform", "sampler", "opt", "metrics")
     for point in points:
         if point.config.seed == points[0].config.seed and not point.out.exists():
             if any(point.settings.get(name) for name in risky):

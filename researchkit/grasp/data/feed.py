@@ -333,7 +333,7 @@ def _sampler(labels: LabelIndex, rows: Indices, config: GraspConfig, training: b
     kept = np.diff(np.searchsorted(rows, np.cumsum([0, *sizes])))
     return BlockShuffled(tuple(kept.tolist()), config.batch_size, config.seed)
 
-# %% ../../../nbs/grasp/data/12_feed.ipynb #b491a918
+# %% ../../../nbs/grasp/data/12_feed.ipynb #a9166d41
 class GraspFeed(Feed):
     """The data set of one split: photos, sentences and target maps."""
 
@@ -383,6 +383,12 @@ class GraspFeed(Feed):
         sample = self._sample(scene, self.coder.inputs(scene, frame), [maps], [self.coder.scored(target, frame)])
         return sample if self.training else sample | {"truth": (target, frame)}
 
+    def _transformed(self, sample: Sample, row: Row) -> Sample:
+        if not self.transform:
+            return sample
+        pixels = torch.tensor(sample["image"]).round().clamp(0, 255).to(torch.uint8)
+        return sample | {"image": self.transform.pictures(pixels, row).numpy().astype(sample["image"].dtype)}
+
     def _within_limit(self, scene: Scene, index: int) -> Scene:
         if self.limit is None:
             return scene
@@ -401,9 +407,10 @@ class GraspFeed(Feed):
         else:
             scene = self._within_limit(open_scene(self.labels.label(index), config.use_depth), index)
             if not self.training or self.moves == Augmentation():
-                return self._unchanged(scene)
+                return self._transformed(self._unchanged(scene), row)
             scene = augmented(scene, self.canvas, self.moves, rng)
         inputs = as_inputs(Scene(self.moves.tinted(scene.image, row.rng("tint")), (), scene.depth))
+        inputs = self._transformed(inputs, row)
         maps = [as_targets(target, self.canvas) for target in scene.targets]
         return self._sample(scene, inputs, maps, [as_scored(target) for target in scene.targets])
 

@@ -6,7 +6,7 @@
 __all__ = ['CLIP_WEIGHTS', 'CLIP_FILE', 'import_model', 'rn50_towers', 'load_clip', 'inherited_settings', 'start_from',
            'without_replaced_encoders']
 
-# %% ../../../nbs/grasp/original/20_weights.ipynb #2fa4aeac
+# %% ../../../nbs/grasp/original/20_weights.ipynb #3dba5d77
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError
 from ...engine.recipe import Conversion
-from ...engine.state import load_weights, section
+from ...engine.state import fit_depth, load_weights, section
 from ..config import Architecture, ImportOptions, check_architecture
 from ..inference import Detector
 from ..model.network import OUTPUTS
@@ -143,13 +143,16 @@ def inherited_settings(description: Mapping[str, Any]) -> dict[str, Any]:
     wanted = towers if description.get("towers_only") else "(?!outputs).*"
     return {name: value for name, value in description["architecture"].items() if re.fullmatch(wanted, name)}
 
-# %% ../../../nbs/grasp/original/20_weights.ipynb #cc0cc06b
+# %% ../../../nbs/grasp/original/20_weights.ipynb #6635ccf6
 def start_from(
     model: nn.Module, outputs: str, description: Mapping[str, Any], tensors: _Weights, path: object
 ) -> list[str]:
     """Put stored weights into `model`, which predicts `outputs`, and say what stays new."""
     own = model.state_dict()
     had = description["architecture"]["outputs"]
+    notes: list[str] = []
+    if not description.get("towers_only"):
+        tensors, notes = fit_depth(tensors, own, r"decoder\.layers", ("self_attn_norm", "cross_attn_norm", "ffn.4"))
     taken = {key: value for key, value in tensors.items() if key in own}
     if description.get("towers_only"):
         taken = {key: value for key, value in taken.items() if not re.search(_NOT_IN_CLIP, key)}
@@ -164,7 +167,8 @@ def start_from(
     new = dict.fromkeys(
         ".".join(key.split(".")[:2]) for key in own if key not in taken and "num_batches" not in key
     )
-    notes = [f"new weights in {', '.join(new)}"] if new else []
+    if new:
+        notes.append(f"new weights in {', '.join(new)}")
     if had != outputs:
         notes.append(f"the model predicted {had} and now predicts {outputs}")
     return notes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LatentSource', 'Prepared', 'prepare_data', 'CleanFeed', 'NoisedFeed', 'MaskedFeed']
 
-# %% ../../../nbs/groupdiff/data/11_feed.ipynb #408047f5
+# %% ../../../nbs/groupdiff/data/11_feed.ipynb #d879bbf3
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...core.errors import UserError
@@ -131,7 +132,7 @@ def prepare_data(data: Data, world: World) -> Prepared:
         prepared.groupings.append(ByClass(data.sources["train"].labels))
     return prepared
 
-# %% ../../../nbs/groupdiff/data/11_feed.ipynb #2a5d004c
+# %% ../../../nbs/groupdiff/data/11_feed.ipynb #f21c8950
 @dataclass
 class CleanFeed(Feed):
     """The clean samples of one split."""
@@ -147,7 +148,11 @@ class CleanFeed(Feed):
     def load(self, row: Row) -> Sample:
         rng = row.rng("image")
         flip = rng.random() < 0.5 and self.config.flip and row.training
-        return self.with_draws(self.source.draw(row.index, rng, flip), row, rng)
+        clean = self.source.draw(row.index, rng, flip)
+        if self.transform:
+            pixels = torch.from_numpy((clean + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+            clean = (self.transform.pictures(pixels, row) / 127.5 - 1).numpy()
+        return self.with_draws(clean, row, rng)
 
     def name_of(self, part: str, index: int) -> str:
         files = getattr(self.source, "files", None)

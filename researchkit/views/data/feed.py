@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ClipFeed']
 
-# %% ../../../nbs/views/data/09_feed.ipynb #2fff809e
+# %% ../../../nbs/views/data/09_feed.ipynb #f22225c0
 import numpy as np
 import torch
 
@@ -14,8 +14,9 @@ from ...engine.feeds import Feed, Row, Sample
 from ...engine.plans import BlockShuffled, OnePass, Shuffled
 from ..config import ViewsConfig
 from .index import Split, clip_sampler
+from ..model.cameras import to_pixels
 
-# %% ../../../nbs/views/data/09_feed.ipynb #3e751599
+# %% ../../../nbs/views/data/09_feed.ipynb #4ac1bb40
 class ClipFeed(Feed):
     """Clips as `frames` [T, H, W, 3], and `keeps_state` [T] with 1 where a frame may use its state."""
 
@@ -42,6 +43,9 @@ class ClipFeed(Feed):
             raise Unreadable(scene.location, objection)
         indices = self.clips.draw(len(scene), scene.fps, config.jitter if row.training else "none", row.rng("clip"))
         frames = scene.read(indices, config.size)
+        if self.transform:
+            pixels = self.transform.pictures(torch.as_tensor(to_pixels(frames)).movedim(-1, 1), row)
+            frames = pixels.movedim(1, -1) / 127.5 - 1
         if row.training and config.flip and row.rng("flip").random() < 0.5:
             frames = frames.flip(2)
         if row.training and config.shuffle_colours:
