@@ -32,7 +32,7 @@ def _hub_answers(name: str) -> bool:
         return getattr(getattr(error, "response", None), "status_code", 500) < 500  # "not found" is an answer
     return True
 
-# %% ../../nbs/layers/03_pretrained.ipynb #f31bbdd1
+# %% ../../nbs/layers/03_pretrained.ipynb #21d023bc
 @dataclass(frozen=True)
 class Source:
     """A model's folder or hub repository."""
@@ -80,14 +80,16 @@ class Source:
         except Exception as error:  # damaged files raise anything from KeyError to SafetensorError
             raise self.error(re.split(r"\n|\. ", str(error).strip())[0][:300] or repr(error)) from error
 
-    def load(self, model_class: Any, **options: Any) -> Any:
+    def load(self, model_class: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """A transformers or diffusers model. Both would fill missing weights at random, with a mere warning."""
+        if dtype != torch.float32:  # float32 is reached by way of the config's dtype, as fingerprints expect
+            options["dtype"] = dtype
         model, report = model_class.from_pretrained(
             self.location, local_files_only=self.offline, output_loading_info=True, **options
         )
         if missing := sorted(report["missing_keys"]):
             raise self.error(f"its weights lack {len(missing)} tensors, such as {missing[0]}")
-        return model.float()
+        return nn.Module.to(model, dtype)  # diffusers' own `to` warns of every cast
 
 # %% ../../nbs/layers/03_pretrained.ipynb #0f338ce1
 def find_model(kind: str, name: str) -> Source:

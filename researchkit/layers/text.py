@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextFeatures', 'load_tokenizer', 'count_tokens', 'FeatureCache', 'TextEncoder']
 
-# %% ../../nbs/layers/05_text.ipynb #71052cb4
+# %% ../../nbs/layers/05_text.ipynb #4d3d4449
 import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError
 from .frozen import Frozen
-from .pretrained import find_model, quiet_transformers
+from .pretrained import Source, find_model, quiet_transformers
+from .umt5 import load_umt5, tokenizer_beside, umt5_file
 
 # %% ../../nbs/layers/05_text.ipynb #7585160e
 class TextFeatures(NamedTuple):
@@ -30,14 +31,30 @@ class TextFeatures(NamedTuple):
         """One vector for each sentence, [B, width]."""
         return (self.tokens * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
 
-# %% ../../nbs/layers/05_text.ipynb #c3337c2e
-def load_tokenizer(name: str) -> Any:
-    """The tokenizer of a hub model or a folder."""
+# %% ../../nbs/layers/05_text.ipynb #4ac4f0a2
+def _untyped_config(source: Source) -> Any:
+    """The config of a model that does not state its type, and None for any other."""
+    import transformers
+
+    stated = source.settings("config.json")
+    if not stated or "model_type" in stated:
+        return None
+    for name in stated.get("architectures") or ():
+        if kind := getattr(getattr(transformers, name, None), "config_class", None):
+            return kind.from_pretrained(source.location, local_files_only=source.offline)
+    return None
+
+# %% ../../nbs/layers/05_text.ipynb #fb4a171c
+def load_tokenizer(name: str, model_type: str | None = None) -> Any:
+    """The tokenizer of a hub model or a folder; `model_type` stands in for a config.json."""
     import transformers
 
     source = find_model("text encoder", name)
     with source.loading(), quiet_transformers():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, local_files_only=source.offline)
+        config = transformers.AutoConfig.for_model(model_type) if model_type else _untyped_config(source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.location, config=config, local_files_only=source.offline
+        )
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one without a word
         raise source.error("its tokenizer's files are missing")
     return tokenizer
@@ -47,19 +64,34 @@ def count_tokens(tokenizer: Any, text: str) -> int:
     """How many tokens the whole of `text` has."""
     return len(tokenizer(text.encode(errors="replace").decode(), verbose=False)["input_ids"])
 
-# %% ../../nbs/layers/05_text.ipynb #4317bdb1
-def _load_network(name: str) -> Any:
+# %% ../../nbs/layers/05_text.ipynb #bea88ab5
+def _load_network(name: str, dtype: torch.dtype) -> Any:
     import transformers
 
     source = find_model("text encoder", name)
     with source.loading(), quiet_transformers():
-        config = transformers.AutoConfig.from_pretrained(source.location, local_files_only=source.offline)
+        config = _untyped_config(source)
+        config = config or transformers.AutoConfig.from_pretrained(source.location, local_files_only=source.offline)
         tower = getattr(config, "text_config", None) or config
         encoders = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         kind = (encoders if type(tower) in encoders else transformers.MODEL_MAPPING)[type(tower)]
         pooler = {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
-        network = source.load(kind, **pooler)
+        network = source.load(kind, dtype, **pooler)
     return network.get_encoder() if getattr(network.config, "is_encoder_decoder", False) else network
+
+# %% ../../nbs/layers/05_text.ipynb #4a7a53d0
+def _load(name: str, tokenizer_name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    if not (file := umt5_file(name)):
+        return _load_network(name, dtype), load_tokenizer(name)
+    network = load_umt5(file, dtype)
+    tokenizer_name = tokenizer_name or tokenizer_beside(file)
+    tokenizer = load_tokenizer(tokenizer_name, "umt5")
+    if len(tokenizer) > network.config.vocab_size:
+        raise UserError(
+            f"the tokenizer {tokenizer_name} has {len(tokenizer)} tokens, "
+            f"and the text encoder {file} knows {network.config.vocab_size}; give the one that came with it"
+        )
+    return network, tokenizer
 
 # %% ../../nbs/layers/05_text.ipynb #699b852b
 class FeatureCache:
@@ -86,25 +118,25 @@ class FeatureCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "FeatureCache":
         return self  # a weight average shares the frozen encoder, and so its features
 
-# %% ../../nbs/layers/05_text.ipynb #96d18b5f
+# %% ../../nbs/layers/05_text.ipynb #10a3b2f1
 class TextEncoder(nn.Module):
     """Sentences to `TextFeatures`, by a transformers model."""
 
     def __init__(
         self,
-        name: str,  # a hub name or a folder
+        name: str,  # a hub name, a folder, or UMT5's .pth file
         max_tokens: int = 77,  # longer sentences are cut, so compare their `count` with this first
         trainable: bool = False,
         cache_bytes: int = 2**28,
         dtype: torch.dtype = torch.float32,  # of the weights and the features
+        tokenizer: str | None = None,  # of a .pth file; by default the one beside it
     ) -> None:
         super().__init__()
-        network = _load_network(name)
-        self.tokenizer = load_tokenizer(name)
+        network, self.tokenizer = _load(name, tokenizer, dtype)
         self.name = name
         self.width = int(network.config.hidden_size)
         self.max_tokens = min(max_tokens, self.tokenizer.model_max_length)
-        self.network: Any = network.to(dtype).train() if trainable else Frozen(network.to(dtype))
+        self.network: Any = network.train() if trainable else Frozen(network)
         self.cache = None if trainable else FeatureCache(cache_bytes)
 
     def count(self, text: str) -> int:

@@ -117,26 +117,28 @@ def _copy_cleared(source: Path, target: Path) -> None:
         if _anonymous(config) != config:
             target.write_text(json.dumps(_anonymous(config), indent=2), "utf-8")
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #1590d24b
+# %% ../../../nbs/engine/verbs/37_export.ipynb #2859783b
 Writers = dict[str, Callable[[Path], object]]
 
 
 def _copy_pretrained(source: Path, target: Path) -> None:
     wanted = r"[^.].*\.(json|safetensors|txt|model|spm|bpe|md)|(LICEN[CS]E|NOTICE).*"
     wanted += "" if any(source.glob("*.safetensors")) else r"|.*pytorch_model.*\.bin"
+    wanted += "" if (source / "config.json").exists() else r"|[^.].*\.pth"  # a bare state dictionary
     target.mkdir()
-    for file in source.iterdir():
+    for file in [source] if source.is_file() else source.iterdir():
         if file.is_file() and re.fullmatch(wanted, file.name):
             _copy_cleared(file, target / file.name)
 
-# %% ../../../nbs/engine/verbs/37_export.ipynb #13c540ec
+# %% ../../../nbs/engine/verbs/37_export.ipynb #922a64a7
 def _companions(recipe: RecipeClass, description: Mapping[str, Any]) -> Writers:
     writers: Writers = {}
     for name, companion in recipe.companions.items():
-        recorded: Any = reduce(getitem, companion.keys, description)
+        *sections, last = companion.keys
+        recorded = reduce(getitem, sections, description).get(last)  # an older model may lack the entry
         source = Path(recorded or "")
         if source.is_absolute():
-            if not source.is_dir():
+            if not source.exists():
                 raise UserError(f"the model's {name} {source} is gone, so it cannot travel with it; put it back")
             inner = source / companion.subfolder
             writers[name] = partial(_copy_pretrained, inner if (inner / "config.json").exists() else source)
