@@ -134,7 +134,7 @@ class OldOptions:
         reasons = {name: option.unused for name, option in unread.items() if option} | self._dropped
         return {self.given[name].name: reasons[name] for name in self.given if name in reasons}
 
-# %% ../../nbs/engine/10_translate.ipynb #c5a2a3f6
+# %% ../../nbs/engine/10_translate.ipynb #76e79339
 def split_flags(arguments: Sequence[str]) -> list[Given]:
     """Each flag with `True`, its one word, or a list of its words."""
     flags: list[tuple[str, list[str]]] = []
@@ -146,7 +146,7 @@ def split_flags(arguments: Sequence[str]) -> list[Given]:
             flags[-1][1].append(argument)
         else:
             raise UserError(
-                f"{argument!r} is not a flag; give only what follows the script's name, "
+                f"{argument.partition('=')[0]!r} is not a flag; give only what follows the script's name, "
                 "and the number of processes as --processes"
             )
     return [Given(name, words[0] if len(words) == 1 else words or True) for name, words in flags]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_assets', 'MotionRecipe']
 
-# %% ../../nbs/motion/25_recipe.ipynb #47b3a854
+# %% ../../nbs/motion/25_recipe.ipynb #36a514e5
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,9 +21,11 @@ from ..engine.feeds import Feed
 from ..engine.loader import Batch
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
+from ..engine.runtime.logs import log
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
 from ..layers.pretrained import find_model
+from ..layers.umt5 import require_file, umt5_file
 from ..media.index import Skipped, Splits, subsample
 from ..media.paths import expand_paths
 from .config import PRESETS, EvalOptions, ImportOptions, MotionConfig, PredictOptions
@@ -39,7 +41,7 @@ from researchkit.motion.data.store import (
 )
 from .demo import DEMO, preview_clips
 from .gaits import write_gaits
-from .inference import IMPLIED, INHERITED, MotionModel, describe, write_prediction
+from .inference import IMPLIED, INHERITED, MotionModel, describe, text_files, write_prediction
 from .metrics import Evaluator, evaluator_files
 from .model.features import LAYOUTS
 from .model.network import open_encoder
@@ -53,11 +55,11 @@ from ..show.grids import show_picture
 from ..show.panels import View
 from ..show.report import Section
 
-# %% ../../nbs/motion/25_recipe.ipynb #15c0bce6
+# %% ../../nbs/motion/25_recipe.ipynb #8a1e5375
 def check_assets(config: MotionConfig) -> None:
     """Refuse to go on without the files that `config` names, and list all that are missing."""
     problems = []
-    for name in ("joint_map", "rest_joints", "loss_matrix"):
+    for name in ("joint_map", "rest_joints", "loss_matrix", "mean_path", "std_path"):
         if (path := getattr(config, name)) and not path.is_file():
             problems.append(f"the {name} {path} is not a file")
     for path in (*config.data, *config.val_data):
@@ -71,7 +73,9 @@ def check_assets(config: MotionConfig) -> None:
     except UserError as error:
         problems.append(str(error))
     try:
-        if problems and config.out and config.text_encoder != "words":
+        if problems and config.out and (file := umt5_file(str(config.text_encoder))):
+            require_file(file)
+        elif problems and config.out and config.text_encoder != "words":
             source = find_model("text encoder", str(config.text_encoder))
             if not source.file("config.json"):
                 raise source.error("it has no config.json")
@@ -113,7 +117,7 @@ _CONTRACTS = {
     "dataset": "a sequence of (features [T, channels], caption)",
 }
 
-# %% ../../nbs/motion/25_recipe.ipynb #f173c9ee
+# %% ../../nbs/motion/25_recipe.ipynb #ffff3e5d
 class MotionRecipe(Recipe[MotionConfig]):
     """Streaming text-to-motion, from BVH files in to BVH files out."""
 
@@ -126,7 +130,8 @@ class MotionRecipe(Recipe[MotionConfig]):
     original = FLOOD_DIFFUSION
     directions = dict.fromkeys(["mse", "fid", "matching", "foot_skate", "jitter", "bone_variation"], "min")
     directions |= dict.fromkeys(["r_precision_1", "r_precision_2", "r_precision_3"], "max")
-    companions = {"text_encoder": FrozenComponent(("text_encoder",))}
+    companions = {name: FrozenComponent((name,)) for name in ("text_encoder", "text_tokenizer")}
+    side_files = ("config.yaml", "assets/*.npy")
     contracts = _CONTRACTS
 
     def __init__(self, config: MotionConfig, world: World, parts: Parts) -> None:
@@ -186,7 +191,8 @@ class MotionRecipe(Recipe[MotionConfig]):
     @cached_property
     def text_encoder(self) -> Any:
         """The text encoder, held here so that the model finds it already open."""
-        return open_encoder(str(self.config.text_encoder), self.config.text_bf16)
+        names = text_files(self.config)
+        return open_encoder(names["text_encoder"], self.config.text_bf16, names["text_tokenizer"])
 
     def describe_model(self) -> dict[str, Any]:
         splits = self.data.sample_splits
@@ -200,6 +206,10 @@ class MotionRecipe(Recipe[MotionConfig]):
     def build_wrapper(self, model: Any) -> Wrapper:
         config = self.config
         self.evaluator = Evaluator(config.evaluator).to(self.world.device) if config.evaluator else None
+        if config.preset.startswith("seed") and not config.loss_matrix:
+            log.warning(
+                "this is not the published loss; for that, give the checkpoint's assets/W.npy as --loss-matrix"
+            )
         model.cuts_text = config.reader_version == 1
         entries = (entry for split in self.data.splits.values() for entry in split.entries)
         model.check_lengths(caption.text for entry in entries for caption in entry.clip.captions)

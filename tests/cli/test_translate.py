@@ -280,8 +280,8 @@ MOTION = [
     ("validation.save_top_k", "7", {"keep_last": 7}),
     ("test_setting.render", "false", {"preview_clips": 0}),
     ("data.target", "datasets.babel.BabelDataset", {"captions": "segments"}),
-    ("data.train_meta_paths", '"[{path: /h/train.txt, name: H}]"', {"data": ["/h"]}),
-    ("data.val_meta_paths", '"[{path: /v/val.txt, name: V}]"', {"val_data": ["/v"]}),
+    ("data.train_meta_paths", '"[{path: /h/train.txt, name: H}]"', {"data": ["/h/train.txt"]}),
+    ("data.val_meta_paths", '"[{path: /v/val.txt, name: V}]"', {"val_data": ["/v/val.txt"]}),
     ("data.train_bs", "16", {"batch_size": 32, "lr": 2e-4}),
     ("data.val_bs", "16", {"val_batch_size": 32}),
     ("data.num_workers", "1", {"workers": 1}),
@@ -322,6 +322,7 @@ MOTION = [
     (f"{BAND}beta_start", "1e-3", {"beta_range": [1, 20]}, DIFFUSION),
     (f"{BAND}beta_end", "0.01", {"beta_range": [0.1, 10]}, DIFFUSION),
     (f"{TEXT}t5_size", "base", {"text_encoder": "google/umt5-base"}),
+    (f"{TEXT}checkpoint_path", "/t5.pth", {"text_encoder": "/t5.pth"}, f"{TEXT}tokenizer_path=/words"),
     (f"{TEXT}drop_out", "0.2", {"text_dropout": 0.2}),
     (f"{TEXT}cross_rope", "true", {"cross_rope": True}),
     (f"{M}cfg_config.text_scale", "2", {"guidance": 2}),
@@ -351,7 +352,7 @@ MOTION = [
     *ignored(f"{M}input_dim", f"{M}mean_path", f"{M}std_path", f"{M}root_mean_path", f"{M}root_std_path"),
     *ignored(f"{M}input_keys", f"{M}input_keys.feature", f"{M}loss_W_require_trace_normalized"),
     *ignored(f"{BAND}sigma_type", f"{BAND}sigma_scale", f"{BAND}exp_max", f"{M}cfg_config.null_scale"),
-    *ignored(f"{TEXT}len", f"{TEXT}dim", f"{TEXT}cache_encoded", f"{TEXT}checkpoint_path", f"{TEXT}tokenizer_path"),
+    *ignored(f"{TEXT}len", f"{TEXT}dim", f"{TEXT}cache_encoded", f"{TEXT}tokenizer_path"),
 ]
 
 ROWS = {"encoder": ENCODER, "groupdiff": GROUPDIFF, "grasp": GRASP, "views": VIEWS, "motion": MOTION}
@@ -519,7 +520,7 @@ metrics: {t2m: {evaluate_text: true, sizes: {hidden: 1024}}}
 lr_cycle_restart:
 data:
   train_meta_paths:
-    - path: ${dirs.raw_data}/train.txt
+    - path: ${dirs.raw_data}/captions.csv
       name: mine
   val_meta_paths: ${data.train_meta_paths}
   train_bs: 1
@@ -537,8 +538,6 @@ def test_a_nested_file_with_references_trains_and_keeps_its_key_to_itself(tmp_pa
     data = find_recipe("motion").example(tmp_path / "data").data
     (old := tmp_path / "df.yaml").write_text(MOTION_FILE)
     arguments = ("motion", "translate", "--", "--config", old, "--override", f"dirs.outputs={tmp_path}")
-    unset = cli(*arguments)
-    assert unset.status == 2 and f"data.train_meta_paths in {old} refers to ${{dirs.raw_data}}" in unset.err
     done = succeed(cli(*arguments, f"dirs.raw_data={data}", "metrics.t2m=null", "test_setting.render=false"))
     assert "secret" not in done.out + done.err and "t2m" not in done.out and yaml.safe_load(done.out)["wandb"]
     (new := tmp_path / "new.yaml").write_text(done.out)
@@ -568,7 +567,7 @@ def test_a_nested_file_with_references_trains_and_keeps_its_key_to_itself(tmp_pa
         ("motion -- --override seed", "key=value"),
         ("motion -- --override trainer.devices=auto", "give --processes"),
         ("motion -- --override exp_name=${exp_name}", "refers to itself"),
-        ("motion -- --override exp_name=${oc.env:HOME}", "which is not set"),
+        ("motion -- --override exp_name=${oc.env:NO_SUCH_VARIABLE}", "which is not set"),
     ],
 )
 def test_a_mistake_gets_one_message(command, message):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Skipped', 'Caption', 'read_captions', 'CaptionSpan', 'runs_of', 'span_of', 'span_problem', 'caption_spans',
-           'are_segments', 'Clip', 'files_of', 'FoundClips', 'find_clips', 'index_of', 'hold_out']
+           'are_segments', 'Clip', 'files_of', 'is_list', 'FoundClips', 'find_clips', 'index_of', 'hold_out']
 
 # %% ../../../nbs/motion/data/11_index.ipynb #233ef2bc
 import math
@@ -230,27 +230,49 @@ def _by_stem(folder: Folder, child: str, suffix: str) -> dict[str, Path]:
         }
     return {}
 
-# %% ../../../nbs/motion/data/11_index.ipynb #0b6797e2
-def _listed(folder: Folder) -> dict[str, tuple[str, str]]:
+# %% ../../../nbs/motion/data/11_index.ipynb #e6d8fc21
+def _feature_folder(folder: Folder, settings: DataSettings) -> str | None:
+    usual = settings.feature_folder == DataSettings.feature_folder
+    names = [settings.feature_folder, "new_joint_vecs_uni"] if usual else [settings.feature_folder]
+    present = {child.name.casefold() for child in folder.folders}
+    return next((name for name in names if name.casefold() in present), None)
+
+
+def _split_of_list(path: Path) -> str:
+    return "test" if path.stem.lower() == "test_content" else split_named(path.stem) or ""
+
+# %% ../../../nbs/motion/data/11_index.ipynb #85cde088
+def _listed(lists: Iterable[Path]) -> dict[str, tuple[str, str]]:
     """For each listed clip, its split and the line that lists it."""
-    lists = [name for name in folder.sizes if name.lower().endswith(".txt")]
     found = {}
-    for split, path in (
-        (split, folder.path / name) for split in SPLITS for name in lists if split_named(name[:-4]) == split
-    ):
+    for path in sorted(lists, key=lambda path: ("", *SPLITS).index(_split_of_list(path))):
         for number, line in lines_of(read_text(path)):
             name = re.sub(r"(?i)^\./|\.npy$", "", composed(lone_cell(line)).replace("\\", "/"))
-            found[name] = (str(split), f"{path}, line {number}")
+            found[name] = (_split_of_list(path), f"{path}, line {number}")
     return found
 
-# %% ../../../nbs/motion/data/11_index.ipynb #65509c28
-def _feature_clips(folder: Folder, settings: DataSettings, skipped: Skipped) -> Iterator[Clip]:
-    motions = _by_stem(folder, settings.feature_folder, ".npy")
+# %% ../../../nbs/motion/data/11_index.ipynb #f615b2dd
+def is_list(path: Path) -> bool:
+    """Whether `path` names a list of clips."""
+    return path.suffix.lower() == ".txt" and not path.is_dir()
+
+# %% ../../../nbs/motion/data/11_index.ipynb #c29ef40d
+def _feature_clips(
+    folder: Folder, settings: DataSettings, skipped: Skipped, lists: Sequence[Path] = ()
+) -> Iterator[Clip]:
+    if not (features := _feature_folder(folder, settings)):
+        raise UserError(f"{lists[0]} is read as a list of clips, but has no {settings.feature_folder}/ beside it")
+    motions = _by_stem(folder, features, ".npy")
     texts = _by_stem(folder, settings.text_folder, ".txt")
-    listed = _listed(folder) or {name: ("", str(path)) for name, path in motions.items()}
-    skipped += [(str(path), "it is in no split list") for name, path in motions.items() if name not in listed]
+    if lists:
+        listed = _listed(lists)
+    else:
+        own = (folder.path / name for name in folder.sizes)
+        listed = _listed(path for path in own if is_list(path) and _split_of_list(path))
+        listed = listed or {name: ("", str(path)) for name, path in motions.items()}
+        skipped += [(str(path), "it is in no split list") for name, path in motions.items() if name not in listed]
     for name, (split, where) in listed.items():
-        needed = {f"{settings.feature_folder}/{name}.npy": motions, f"{settings.text_folder}/{name}.txt": texts}
+        needed = {f"{features}/{name}.npy": motions, f"{settings.text_folder}/{name}.txt": texts}
         try:
             if missing := [file for file, found in needed.items() if name not in found]:
                 raise Unreadable(where, f"there is no {' and no '.join(missing)}")
@@ -311,11 +333,11 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
     skipped += [(str(path), f"it has no caption in {table.name}") for path in unnamed]
     return [replace(clip, captions=tuple(captions[path])) for path, clip in clips.items()]
 
-# %% ../../../nbs/motion/data/11_index.ipynb #9329a53f
+# %% ../../../nbs/motion/data/11_index.ipynb #a625cb64
 def _data_sets(folder: Folder, settings: DataSettings, skipped: Skipped) -> Iterator[tuple[Path, list[Clip]]]:
     if table := next((name for name in folder.sizes if name.lower() in ("captions.csv", "captions.tsv")), None):
         yield folder.path, _table_clips(folder.path / table, folder, skipped)
-    elif any(child.name.casefold() == settings.feature_folder.casefold() for child in folder.folders):
+    elif _feature_folder(folder, settings):
         yield folder.path, list(_feature_clips(folder, settings, skipped))
     else:
         loose = (name for name in folder.sizes if name.lower().endswith(_MOTIONS))
@@ -331,13 +353,15 @@ class FoundClips:
     clips: list[Clip] = field(default_factory=list)
     skipped: Skipped = field(default_factory=list)
 
-# %% ../../../nbs/motion/data/11_index.ipynb #d7e0c3c8
+# %% ../../../nbs/motion/data/11_index.ipynb #de85c5ba
 def _sets_at(path: Path, settings: DataSettings, skipped: Skipped) -> dict[Path, list[Clip]]:
     suffixes = (*_MOTIONS, ".txt", ".csv", ".tsv")
     ignored = Skipped()
     if not path.is_dir():
         if path.suffix.lower() not in (".csv", ".tsv"):
-            raise UserError(f"{path} is not a data set; give a folder with a captions.csv, or a HumanML3D folder")
+            raise UserError(
+                f"{path} is not a data set; give a folder with a captions.csv, or a HumanML3D folder or list"
+            )
         return {path: _table_clips(path, walk(path.parent, suffixes, []), skipped)}
     sets = dict(_data_sets(walk(path, suffixes, ignored), settings, skipped))
     if not sets:
@@ -349,6 +373,14 @@ def _sets_at(path: Path, settings: DataSettings, skipped: Skipped) -> dict[Path,
     skipped += hiding_data(ignored)
     return sets
 
+# %% ../../../nbs/motion/data/11_index.ipynb #44ce3c34
+def _listed_sets(lists: Sequence[Path], settings: DataSettings, skipped: Skipped) -> dict[Path, list[Clip]]:
+    sets = {}
+    for parent in dict.fromkeys(path.parent for path in lists):
+        own = [path for path in lists if path.parent == parent]
+        sets[own[0]] = list(_feature_clips(walk(parent, (".npy", ".txt"), []), settings, skipped, own))
+    return sets
+
 # %% ../../../nbs/motion/data/11_index.ipynb #fab43f13
 def _folder_splits(clips: Sequence[Clip]) -> dict[Path, str]:
     """The split of each clip whose own is open, if its folders name one."""
@@ -357,13 +389,26 @@ def _folder_splits(clips: Sequence[Clip]) -> dict[Path, str]:
     named = {path: next(filter(None, map(split_named, path.parts[shared:-1])), "") for path in paths}
     return {path: split for path, split in named.items() if split}
 
-# %% ../../../nbs/motion/data/11_index.ipynb #fc271ca1
-def find_clips(paths: Sequence[Path], settings: DataSettings) -> FoundClips:
-    """The clips in folders, or in tables of any name."""
+# %% ../../../nbs/motion/data/11_index.ipynb #40327ebb
+def _without_spans(clip: Clip) -> Clip:
+    return replace(clip, captions=tuple(caption._replace(start=0.0, end=0.0) for caption in clip.captions))
+
+# %% ../../../nbs/motion/data/11_index.ipynb #c91e0623
+def find_clips(
+    paths: Sequence[Path],
+    settings: DataSettings,
+    lists_are: str = "",  # the split of all clips in list files; by default each file's name says
+) -> FoundClips:
+    """The clips in folders, in list files, or in tables of any name."""
     found = FoundClips()
     sets = dict[Path, list[Clip]]()
-    for path in expand_paths(paths):
-        sets |= _sets_at(Path(os.path.abspath(path)), settings, found.skipped)
+    paths = [Path(os.path.abspath(path)) for path in expand_paths(paths)]
+    for path in paths:
+        sets |= {} if is_list(path) else _sets_at(path, settings, found.skipped)
+    for where, clips in _listed_sets(list(filter(is_list, paths)), settings, found.skipped).items():
+        sets[where] = [replace(clip, split=lists_are or clip.split) for clip in clips]
+    if settings.captions == "whole":
+        sets = {where: list(map(_without_spans, clips)) for where, clips in sets.items()}
     by_folder = _folder_splits([clip for clips in sets.values() for clip in clips])
     by_folders = "val" in by_folder.values()
     for number, (where, clips) in enumerate(sets.items()):

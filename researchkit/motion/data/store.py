@@ -215,7 +215,7 @@ class Split:
         reader = self.store.reader
         return files | captions | {"reading": _digest(ascii([reader.joint_map, reader.rest.tolist()]))}
 
-# %% ../../../nbs/motion/data/12_store.ipynb #85adfe52
+# %% ../../../nbs/motion/data/12_store.ipynb #b8a39c98
 def _settled(settings: DataSettings, stores: Sequence[Store | HeldStore]) -> dict[str, Any]:
     counts = Counter(layout_with(int(channels)) for store in stores for channels in store.channels)
     commonest = next((name for name, _ in counts.most_common() if name), "humanml3d263")
@@ -239,6 +239,8 @@ def _usable(clips: Sequence[Clip], store: Store | HeldStore, settings: DataSetti
             problem = store.failures[row]
         elif channels != layout.channels:
             problem = f"it has {channels} channels, and {settings.representation} has {layout.channels}"
+        elif settings.max_length and frames > settings.max_length:
+            problem = f"it has {frames} frames, and --max-length is {settings.max_length}"
         elif not (long_enough := [span for span in spans if span.frames >= least]):
             longest = max((span.frames for span in spans), default=0)
             problem = f"it has {frames} frames, {longest} under one caption, and --min-length is {least}"
@@ -302,7 +304,7 @@ def _held(dataset: Any, config: MotionConfig) -> Data:
     }
     return Data(splits, settled, whole.skipped, divided)
 
-# %% ../../../nbs/motion/data/12_store.ipynb #71440b9f
+# %% ../../../nbs/motion/data/12_store.ipynb #5eac104a
 def open_data(config: MotionConfig, world: World, dataset: Any = None, with_test: bool = False) -> Data:
     """Find, divide and read the clips that a run trains and validates on."""
     if dataset is not None:
@@ -313,7 +315,7 @@ def open_data(config: MotionConfig, world: World, dataset: Any = None, with_test
     clips, skipped = found.clips, found.skipped
     index = index_of(clips, config.cache_dir, config.reader_version)
     if config.val_data:
-        other = find_clips(config.val_data, config)
+        other = find_clips(config.val_data, config, lists_are="val")
         theirs = index_of(other.clips, reader_version=config.reader_version)
         chosen = next((theirs.given == split for split in (VAL, TRAIN) if split in theirs.given), theirs.given >= 0)
         index = with_validation(index, theirs, chosen)
@@ -352,7 +354,7 @@ def _sums(split: Split, channels: int, gram: bool, world: World) -> dict[str, Ar
     world.together(lambda: cache.build(block, world.rank, world.size, "statistics" if len(blocks) > 1 else None))
     return {name: cache.read(name, blocks).sum(0) for name in fields}
 
-# %% ../../../nbs/motion/data/12_store.ipynb #850ba84e
+# %% ../../../nbs/motion/data/12_store.ipynb #62be0ea9
 class Statistics(NamedTuple):
     """The statistics of the training frames."""
 
@@ -361,10 +363,12 @@ class Statistics(NamedTuple):
     gram: Array | None  # the mean of `gram_sum`
 
 
-def _published(split: Split, channels: int) -> list[Array]:
+def _published(split: Split, channels: int, config: MotionConfig) -> list[Array]:
     folders = {entry.clip.folder for entry in split.entries}
     files = [as_on_disk(folder / name) for folder in folders for name in ("Mean.npy", "Std.npy")]
-    if len(folders) > 1 or not all(file.is_file() for file in files):
+    if config.mean_path and config.std_path:
+        files = [config.mean_path, config.std_path]
+    elif len(folders) > 1 or not all(file.is_file() for file in files):
         return []
     for file in files:
         if (shape := read_array(file).shape) != (channels,):
@@ -378,7 +382,7 @@ def statistics_of(split: Split, config: MotionConfig, world: World) -> Statistic
     gram = config.kinematic_loss != "none"
     if gram and channels != 263:
         raise UserError(f"{config.kinematic_loss} needs humanml3d263 features; add --kinematic-loss none")
-    given = _published(split, channels)
+    given = _published(split, channels, config)
     sums = _sums(split, channels, gram, world) if gram or not given else {}
     if not given:
         mean = sums["first"] / sums["frames"]

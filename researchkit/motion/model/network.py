@@ -69,17 +69,18 @@ class WordEncoder(nn.Module):
         rng = keyed_rng(zlib.crc32(word.encode(errors="replace")), "word")
         return rng.standard_normal(self.width, np.float32)
 
-# %% ../../../nbs/motion/model/04_network.ipynb #1705e48c
-_OPEN: WeakValueDictionary[tuple[str, bool], TextEncoder] = WeakValueDictionary()
+# %% ../../../nbs/motion/model/04_network.ipynb #44f2bf5f
+_OPEN: WeakValueDictionary[tuple[str, bool, str | None], TextEncoder] = WeakValueDictionary()
 
 
-def open_encoder(name: str, bf16: bool = False) -> TextEncoder | WordEncoder:
-    """The frozen encoder with that hub name or folder, or the one called `words`."""
+def open_encoder(name: str, bf16: bool = False, tokenizer: str | None = None) -> TextEncoder | WordEncoder:
+    """The frozen encoder with that hub name, folder or .pth file, or the one called `words`."""
     if name == "words":
         return WordEncoder()
-    if (encoder := _OPEN.get((name, bf16))) is None:
+    if (encoder := _OPEN.get((name, bf16, tokenizer))) is None:
         dtype = torch.bfloat16 if bf16 else torch.float32
-        encoder = _OPEN[name, bf16] = TextEncoder(name, 512, cache_bytes=2**30, dtype=dtype)
+        encoder = TextEncoder(name, 512, cache_bytes=2**30, dtype=dtype, tokenizer=tokenizer)
+        _OPEN[name, bf16, tokenizer] = encoder
     return encoder
 
 # %% ../../../nbs/motion/model/04_network.ipynb #eecfcdbf

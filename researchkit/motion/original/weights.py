@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['import_model', 'start_from']
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #29aaa466
+# %% ../../../nbs/motion/original/22_weights.ipynb #81f3344c
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -18,13 +18,15 @@ from torch import Tensor
 from ...core.errors import UserError
 from ...engine.recipe import Conversion
 from ...engine.state import load_weights
+from ...layers.umt5 import require_file, umt5_file
 from ...media.weights import read_weights
-from ..config import ImportOptions, MotionConfig
-from ..data.readers import read_rest
+from ..config import PRESETS, ImportOptions, MotionConfig
+from ..data.readers import read_array, read_rest
 from ..data.writers import write_array
 from ..inference import MotionModel, describe
 from ..model.features import LAYOUTS, layout_with
 from ..model.skeleton import T_POSE
+from .options import model_settings
 
 # %% ../../../nbs/motion/original/22_weights.ipynb #b07cebcd
 def _network(
@@ -41,7 +43,7 @@ def _network(
         raise UserError(f"the ema weights in {file} do not line up with its model's; pass --weights raw")
     return dict(zip(raw, shadows, strict=True)), "ema"
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #08286f2b
+# %% ../../../nbs/motion/original/22_weights.ipynb #2c32b344
 def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     width, channels = weights["patch_embedding.weight"].shape
     return {
@@ -52,16 +54,99 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
         "follow_path": len(weights["head.head.bias"]) != channels,
     }
 
+# %% ../../../nbs/motion/original/22_weights.ipynb #96e5bff9
+def _stated(file: Path, sizes: Mapping[str, Any], options: ImportOptions) -> tuple[dict[str, Any], list[str]]:
+    config = file.parent / "config.yaml"  # not resolved: a hub snapshot's files are links into another folder
+    written, notes = model_settings(config) if config.is_file() else ({}, [])
+    for name in sorted(written.keys() & sizes.keys()):
+        if written[name] != sizes[name]:
+            raise UserError(
+                f"{config} gives {name} {written[name]}, but {file.name} has {sizes[name]}; "
+                "put the checkpoint beside its own config, or in a folder without one"
+            )
+    flags = {name: value for name, value in vars(options).items() if value != getattr(ImportOptions, name)}
+    flags.pop("weights", None)
+    if "text_encoder" in flags:
+        written.pop("text_tokenizer", None)
+    if flags.get("band", written.get("band")) != written.get("band"):
+        written.pop("sampling_steps", None)  # they were a multiple of the other band
+    if taken := [f"{name} {written[name]}" for name in _HIDDEN if name in written and name not in flags]:
+        notes.insert(0, f"read from {config.name}: {', '.join(taken)}")
+    return written | flags, notes
 
-def _statistics(state: Mapping[str, Any], follow_path: bool, text_width: int) -> dict[str, Tensor]:
-    mean, std = (
-        torch.cat([state[prefix + name].flatten() for prefix in (["position_", ""] if follow_path else [""])])
-        for name in ("mean", "std")
+# %% ../../../nbs/motion/original/22_weights.ipynb #3601d2ed
+_HIDDEN = (
+    "heads",
+    "band",
+    "attention",
+    "noise_type",
+    "prediction",
+    "time_scale",
+    "cross_rope",
+    "spatial_shape",
+    "rope_split",
+    "guidance",
+    "window_length",
+    "text_encoder",
+)
+
+
+def _config(stated: Mapping[str, Any], sizes: Mapping[str, Any], channels: int, file: Path) -> MotionConfig:
+    preset = PRESETS[("seed" if channels == 138 else "humanml3d") + ("-path" if sizes["follow_path"] else "")]
+    layout = layout_with(channels)
+    found = {"representation": layout, "fps": LAYOUTS[layout].fps if layout else 20.0, "val_share": 0}
+    try:
+        config = MotionConfig().updated({**preset, **stated, **sizes, **found, "kinematic_loss": "none"})
+        config.check()
+    except UserError as error:
+        raise UserError(f"the settings for {file} do not fit: {error}") from error
+    return config
+
+# %% ../../../nbs/motion/original/22_weights.ipynb #3ee813be
+def _assumptions(config: MotionConfig, stated: Mapping[str, Any]) -> list[str]:
+    names = [*_HIDDEN, *(name for name in ("noise_rate", "beta_range") if name not in config.unused())]
+    assumed = [f"{name} {getattr(config, name)}" for name in names if name not in stated]
+    return [f"neither a config.yaml nor a flag gives these, so they are taken as: {', '.join(assumed)}"] * bool(
+        assumed
     )
-    std = torch.where(std < (1e-3 if follow_path else 1e-6), 1, std)
-    return {"mean": mean, "std": std, "text_mean": torch.zeros(text_width), "text_std": torch.ones(text_width)}
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #ae0360c0
+# %% ../../../nbs/motion/original/22_weights.ipynb #76b454e9
+def _statistic(name: str, state: Mapping[str, Any], follow_path: bool, file: Path) -> tuple[Tensor, list[str]]:
+    keys = [f"position_{name}", name] if follow_path else [name]
+    asset = file.parent / "assets" / f"{name.title()}.npy"
+    shipped = torch.tensor(read_array(asset)).float().flatten() if asset.is_file() else None
+    if not all(isinstance(state.get(key), Tensor) for key in keys):
+        if shipped is None:
+            raise UserError(f"{file} has no {' or '.join(keys)}, and there is no {asset}")
+        return shipped, [f"the checkpoint has no {name}, so it is that of assets/{asset.name}"]
+    own = torch.cat([state[key].flatten() for key in keys]).float()
+    if shipped is None or (shipped.shape == own.shape and (own.isclose(shipped) | (own == 1)).all()):
+        return own, []  # a 1 is the original's guard against a tiny deviation
+    return own, [f"assets/{asset.name} differs from the checkpoint's {name}, which is used"]
+
+# %% ../../../nbs/motion/original/22_weights.ipynb #44cedca9
+def _loss_matrix(state: Mapping[str, Any], weight: float, size: int, file: Path) -> Tensor | None:
+    if (asset := file.parent / "assets" / "W.npy").is_file():
+        if (matrix := read_array(asset)).shape != (size, size):
+            raise UserError(f"{asset} is {list(matrix.shape)}, but {file.name} predicts {size} channels; remove it")
+        return torch.tensor(matrix).float()
+    blended = state.get("loss_matrix")
+    if not isinstance(blended, Tensor) or blended.ndim != 2 or not weight:
+        return None
+    return ((1 + weight) * blended.float() - torch.eye(len(blended))) / weight
+
+# %% ../../../nbs/motion/original/22_weights.ipynb #76df6b73
+def _text_notes(config: MotionConfig, options: ImportOptions) -> list[str]:
+    if file := umt5_file(str(config.text_encoder)):
+        require_file(file)
+        return [
+            f"the model folder gets a copy of {file.name}; --text-encoder google/umt5-xxl records a name instead"
+        ]
+    if options.text_tokenizer:
+        raise UserError("--text-tokenizer would have no effect, as it needs a .pth file as --text-encoder")
+    return []
+
+# %% ../../../nbs/motion/original/22_weights.ipynb #d2ed2b09
 def import_model(file: Path, options: ImportOptions) -> Conversion:
     """Carry out the `import` verb."""
     content = read_weights(file)
@@ -70,54 +155,49 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         weights, kind = _network(content, state, options.weights, file)
         weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)
         sizes = _sizes(weights)
-        channels = weights["patch_embedding.weight"].shape[1] * math.prod(options.spatial_shape)
         text_width = weights["text_embedding.0.weight"].shape[1]
-        tensors = {f"network.{key}": value for key, value in weights.items()} | _statistics(
-            state, sizes["follow_path"], text_width
-        )
     except (KeyError, AttributeError, TypeError) as error:
         raise UserError(
             f"{file} is not a checkpoint of FloodDiffusion 2 (problem: {error}); check the file"
         ) from error
-    layout = layout_with(channels)
-    given = {name: value for name, value in vars(options).items() if name != "weights"}
-    sampling = (
-        {"guidance": 2.0, "window_length": 300}
-        if channels == 138
-        else {"guidance": 3.0 if sizes["follow_path"] else 4.0}
-    )
-    found = {
-        "representation": layout,
-        "fps": LAYOUTS[layout].fps if layout else 20.0,
-        "text_bf16": True,
-        "val_share": 0,
-    }
-    config = MotionConfig().updated(sizes | sampling | found | given, file)
-    config.check()
-    description = describe(
-        config, channels, text_width, read_rest(options.rest_joints) if options.rest_joints else T_POSE
-    )
+
+    stated, notes = _stated(file, sizes, options)
+    channels = weights["patch_embedding.weight"].shape[1] * math.prod(stated.get("spatial_shape", ()))
+    config = _config(stated, sizes, channels, file)
+    notes += _assumptions(config, stated) + _text_notes(config, options)
+    if not config.representation:
+        notes.append(f"no known representation has {channels} channels, so it can only give features")
+    if config.representation in ("mei138", "soma271") and not options.rest_joints:
+        notes.append("joints are placed on a stand-in skeleton; give SMPL's with --rest-joints")
+
+    tensors = {f"network.{key}": value for key, value in weights.items()}
+    tensors |= {"text_mean": torch.zeros(text_width), "text_std": torch.ones(text_width)}
+    for name in ("mean", "std"):
+        tensors[name], more = _statistic(name, state, config.follow_path, file)
+        notes += more
+    tensors["std"] = torch.where(tensors["std"] < (1e-3 if config.follow_path else 1e-6), 1, tensors["std"])
+    rest = read_rest(options.rest_joints) if options.rest_joints else T_POSE
+    description = describe(config, channels, text_width, rest)
     with torch.device("meta"):
         empty = MotionModel(description)
     load_weights(empty.to_empty(device="cpu"), tensors, file)
-    notes = [
-        f"the file does not record these, so they are taken as: {config.heads} heads, a band of {config.band}, "
-        f"{config.attention} attention, {config.noise_type} noise, {config.prediction} prediction, "
-        f"{config.text_encoder}"
-    ]
-    if not layout:
-        notes.append(f"no known representation has {channels} channels, so it can only give features")
-    if layout in ("mei138", "soma271") and not options.rest_joints:
-        notes.append("joints are placed on a stand-in skeleton; give SMPL's with --rest-joints")
+
     files = {}
-    if (blended := state.get("loss_matrix")) is not None and blended.ndim == 2:
-        files["loss_matrix.npy"] = partial(
-            write_array, array=(2 * blended.float() - torch.eye(len(blended))).numpy()
+    if (matrix := _loss_matrix(state, config.kinematic_weight, channels - empty.path_channels, file)) is not None:
+        files["loss_matrix.npy"] = partial(write_array, array=matrix.numpy())
+        notes.append(
+            "to fine-tune with its loss, add --kinematic-loss none --loss-matrix FOLDER/loss_matrix.npy "
+            f"--kinematic-weight {config.kinematic_weight:g}"
         )
-        notes.append("to fine-tune with its loss, add --kinematic-loss none --loss-matrix FOLDER/loss_matrix.npy")
     return Conversion(description, empty.state_dict(), kind, notes, files)
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #a59a8696
+# %% ../../../nbs/motion/original/22_weights.ipynb #834bc5c5
+def _same_encoder(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    names = {str(first["text_encoder"]), str(second["text_encoder"])}
+    both_umt5 = all(name.startswith("google/umt5-") or umt5_file(name) for name in names)
+    return first["text_width"] == second["text_width"] and (len(names) == 1 or both_umt5)
+
+# %% ../../../nbs/motion/original/22_weights.ipynb #e039e0f4
 def start_from(
     model: MotionModel, description: Mapping[str, Any], tensors: Mapping[str, Tensor], source: object
 ) -> list[str]:
@@ -125,7 +205,7 @@ def start_from(
     own = model.state_dict()
     given = dict(tensors)
     notes = []
-    if any(description[name] != model.description[name] for name in ("text_encoder", "text_width")):
+    if not _same_encoder(description, model.description):
         given |= {
             key: value for key, value in own.items() if key.startswith(("text_", "network.text_embedding.0."))
         }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'generate_pairs', 'MotionScorer', 'plain_name', 'score', 'evaluate']
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #45d5989b
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #768d12d9
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,9 +22,10 @@ from ...core.progress import tracked
 from ...core.randomness import keyed_rng, keyed_seed
 from ...engine.runtime.distributed import World
 from ...engine.verbs.evaluate import Scores, eval_rows, run_eval, split_for_eval
-from ..config import EvalOptions
+from ...media.index import Splits
+from ..config import DataSettings, EvalOptions
 from ..data.feed import Crop, draw_crop
-from ..data.index import find_clips, hold_out, index_of, runs_of
+from ..data.index import find_clips, hold_out, index_of, is_list, runs_of
 from ..data.readers import read_array
 from ..data.store import Split, open_splits
 from ..data.writers import Motion, save_comparison, write_array
@@ -187,9 +188,15 @@ def score(
             scores[f"{name}_ci95"] = half
     return scores | {"extractor": "t2m" if evaluator else "kinematic"}, first
 
-# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #4d575ab1
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #f0317437
+def _split_to_score(splits: Splits, asked: str, val_share: float) -> str:
+    held_out = len(splits.of("val")) or (val_share and len(splits.of("train")))
+    return "test" if asked == "val" and not held_out and len(splits.of("test")) else asked
+
+# %% ../../../nbs/motion/verbs/19_evaluate.ipynb #fdce285d
 def _protocol(
     model: MotionModel,
+    settings: DataSettings,
     split: str,
     options: EvalOptions,
     evaluator: Evaluator | None,
@@ -203,6 +210,12 @@ def _protocol(
         f"{sampler.schedule.steps} steps, context {sampler.context}",
         *(f"{name} {value:g}" for name in ("churn", "smoothing") if (value := getattr(options, name))),
     ]
+    if settings.max_length:
+        words.append(f"no clips over {settings.max_length} frames")
+    if settings.captions == "whole":
+        words.append("caption spans ignored")
+    if settings.representation in ("mei138", "soma271"):
+        words.append("not comparable with SEED's official scores, which come from Kimodo's TMR benchmark")
     if evaluator and not evaluator.vocabulary:
         words.append("no GloVe files, so no text scores")
     elif evaluator and not all("/" in row["sentence"] for row in rows):
@@ -217,14 +230,17 @@ def evaluate(model: MotionModel, options: EvalOptions, world: World) -> dict[str
     if wrong := [folder for folder in options.beside if not (options.clips and folder.is_dir())]:
         raise UserError(f"--beside {wrong[0]} must be a folder of features files, and needs --clips")
     evaluator = Evaluator(options.evaluator).to(world.device) if options.evaluator else None
+    reading = {name: getattr(options, name) for name in ("feature_folder", "captions", "max_length")}
     settings = model.data_settings(options.joint_map, options.up_axis)
+    settings = settings.updated({name: value for name, value in reading.items() if value})
     found = find_clips(options.data, settings)
     if not found.clips:
         listed = "".join(f"\n  {where}: {why}" for where, why in found.skipped[:10])
         raise UserError(f"no usable clips in {options.data[0]}{listed}")
     index = index_of(found.clips, options.cache_dir)
     splits = split_for_eval(index, model, settings.val_share, partial(hold_out, found.clips))
-    chosen = eval_rows(splits, options.split, model, options, whole=not settings.val_share)
+    whole = not settings.val_share or all(map(is_list, options.data))  # a list already is a choice of clips
+    chosen = eval_rows(splits, _split_to_score(splits, options.split, settings.val_share), model, options, whole)
     clips = {chosen.split: [found.clips[row] for row in chosen.rows]}
     data = replace(open_splits(clips, settings, options.cache_dir, world), unlisted=found.skipped)
     split = data.require(chosen.split, options.data)
@@ -233,7 +249,7 @@ def evaluate(model: MotionModel, options: EvalOptions, world: World) -> dict[str
         values, rows = score(model, split, options, world, evaluator)
         columns = ["caption", "frames", *(prefix + name for prefix in ("", "gt_") for name in _PER_CLIP)]
         table = [[split.entries[row["number"]].clip.name, *(row[name] for name in columns)] for row in rows]
-        protocol = _protocol(model, chosen.split, options, evaluator, rows)
+        protocol = _protocol(model, settings, chosen.split, options, evaluator, rows)
         values["repeats"] = options.repeats
         return Scores(values, protocol, len(rows), data.skipped, ["clip", *columns], table)
 
