@@ -11,6 +11,7 @@ import torch
 import yaml
 from small_models import save_umt5_file
 from support import cli, column, succeed
+from test_conformance_hub import hub  # noqa: F401
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
@@ -382,3 +383,21 @@ def test_an_imported_model_is_scored_on_seeds_test_list_and_keeps_its_text_layer
     succeed(cli("motion", "train", "--data", folder, "--out", "tuned", *flags))
     before, after = (rk.load(path).network.text_embedding[0].weight for path in ("model", "tuned"))
     assert before.equal(after)
+
+
+@pytest.mark.slow
+def test_the_guides_two_commands_on_a_stand_in_hub(hub):  # noqa: F811
+    folder = write_snapshot("humanml3d")[0].parent
+    own = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
+    names = ("humanml3d_fk_60k", "seed_fk_300k")
+    hub.files["them/flood"] = {f"checkpoints/{name}/{file}": own[file] for name in names for file in own}
+    assert "seed_fk_300k" in cli("motion", "import", "them/flood", "--out", "models/flood").err
+    assert imported("them/flood/checkpoints/humanml3d_fk_60k", "models/flood")[0]["heads"] == 2
+    encoder = ("--text-encoder", save_umt5_file(Path("t5"))[0])
+    succeed(
+        cli("motion", "predict", "models/flood", "--text", "a", "--seconds", 0.2, *encoder, "--out", "walk.mp4")
+    )
+    assert Path("walk.mp4").exists() and any(file.endswith("assets/W.npy") for file in hub.fetched)
+    start = ("--init-from", "them/flood/checkpoints/humanml3d_fk_60k", "--steps", 0, "--preview-clips", 0)
+    succeed(cli("motion", "train", "--data", write_data(HUMANML, 5), "--out", "tuned", *start, *encoder))
+    assert rk.load("tuned").mean.equal(rk.load("models/flood").mean)
