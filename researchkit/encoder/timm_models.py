@@ -5,28 +5,75 @@
 # %% auto #0
 __all__ = ['default_cfgs', 'TimmEncoder', 'load_timm_model']
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #9ba6eb16
+# %% ../../nbs/encoder/21_timm_models.ipynb #8e5e066e
+import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, cast
 
+import torch
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
+from ..core.documents import read_json
 from ..core.errors import UserError
 from .inference import trained_size
 from .model.network import MEAN, SIZES, STD, ViT, ViTConfig
 from ..engine.runs.models import open_model
 from ..engine.state import load_weights
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #a2af5ee1
+# %% ../../nbs/encoder/21_timm_models.ipynb #ac766d35
+_ADOPTED = ("rope", "grey", "rope_theta")  # read at each forward pass, so a built network can change them
+_UNSEEN = (*_ADOPTED, "num_attention_heads", "layer_norm_eps")
+
+
+def _description_beside_checkpoint() -> dict[str, Any] | None:
+    """The description in the model folder whose weights timm is loading, if it is loading any."""
+    calls = (
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__package__") == "timm.models"
+    )
+    file = Path(next(filter(None, (call.f_locals.get("checkpoint_path") for call in calls)), "unknown"))
+    config = file.with_name("config.json")
+    if file.name != "model.safetensors" or not config.is_file():
+        return None
+    record = read_json(config)
+    return dict(record["model"]) if isinstance(record, dict) and record.get("recipe") == "encoder" else None
+
+# %% ../../nbs/encoder/21_timm_models.ipynb #ceb8410f
+def _marker(settings: Mapping[str, Any]) -> Tensor:
+    """The settings as the bytes of their JSON, since safetensors stores only tensors."""
+    return torch.tensor(list(json.dumps({name: settings[name] for name in _UNSEEN}).encode()), dtype=torch.uint8)
+
+# %% ../../nbs/encoder/21_timm_models.ipynb #7e479a75
+def _supply_marker(model: Any, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Give weights that lack a marker the one that rule 2 or 3 finds."""
+    key = f"{prefix}_extra_state"
+    if key in weights or not any(name.startswith(f"{prefix}network.") for name in weights):
+        return
+    if description := _description_beside_checkpoint():
+        weights[key] = _marker(asdict(ViTConfig.of(description["network"])))
+        model.pretrained_cfg["input_size"] = (3, *trained_size(description))
+    elif {"rope", "grey"} <= model.stated:
+        weights[key] = model.get_extra_state()
+    else:
+        raise UserError(
+            "these weights do not say which rotary layout they have, or whether they see grey; load the "
+            "model.safetensors in a model folder, beside its config.json, or tell create_model: rope='rotation' "
+            "('reference' for imported weights) and grey=False (or True)"
+        )
+
+# %% ../../nbs/encoder/21_timm_models.ipynb #d63f24d4
 class TimmEncoder(nn.Module):
     """OneVision-Encoder, with an optional linear classifier."""
 
     def __init__(self, num_classes: int = 0, in_chans: int = 3, global_pool: str = "map", **settings: Any) -> None:
         super().__init__()
+        self.stated = set(settings)  # which no checkpoint may overrule
+        self.register_load_state_dict_pre_hook(_supply_marker)  # type: ignore[no-untyped-call]
         settings.pop("img_size", None)  # any size works
         settings["num_channels"] = in_chans
         config = ViTConfig(**settings)
@@ -43,6 +90,21 @@ class TimmEncoder(nn.Module):
         self.num_prefix_tokens = 0
         self.global_pool = global_pool
         self.reset_classifier(num_classes)
+
+    def get_extra_state(self) -> Tensor:
+        return _marker(asdict(self.network.config))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take over the settings that the weights were trained with, or refuse the weights."""
+        trained = json.loads(bytes(state.long().tolist()))
+        for name, value in trained.items():
+            own = getattr(self.network.config, name)
+            if value != own and (name in self.stated or name not in _ADOPTED):
+                raise UserError(
+                    f"these weights were trained with {name}={value!r}, not {own!r}; "
+                    "pass that to create_model, or use load_timm_model"
+                )
+        self.network.config = replace(self.network.config, **trained)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Put a new classifier on top. Pooling is by attention (map), the mean (avg), or none."""
@@ -96,7 +158,7 @@ class TimmEncoder(nn.Module):
             self.network.head = None
         return feature_take_indices(len(self.feature_info), indices)[0]
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #adba851e
+# %% ../../nbs/encoder/21_timm_models.ipynb #9587c4c3
 default_cfgs = generate_default_cfgs(
     {
         f"ov_encoder_{size}": {
@@ -107,14 +169,16 @@ default_cfgs = generate_default_cfgs(
             "std": STD,
         }
         | {"num_classes": 0, "first_conv": "network.embeddings.patch_embedding", "classifier": "head"}
-        for size, side in {"tiny": 28, "base": 224, "large": 448, "huge": 224}.items()
+        for size, side in {"tiny": 28, "base": 224, "large": 448, "huge": 448}.items()
     }
 )
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #6a35b8d3
+# %% ../../nbs/encoder/21_timm_models.ipynb #2732cb83
 def _register(size: str) -> None:
     def create(pretrained: bool = False, out_indices: Any = 3, **settings: Any) -> Any:
-        shape = {name: value for name, value in asdict(SIZES[size]).items() if name != "num_channels"}
+        shape = {
+            name: value for name, value in asdict(SIZES[size]).items() if name not in ("num_channels", *_ADOPTED)
+        }
         features = {"out_indices": out_indices, "feature_cls": "getter"}
         return build_model_with_cfg(
             TimmEncoder, create.__name__, pretrained, feature_cfg=features, **shape | settings
@@ -127,7 +191,7 @@ def _register(size: str) -> None:
 for _size in SIZES:
     _register(_size)
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #79142c67
+# %% ../../nbs/encoder/21_timm_models.ipynb #c2c3156a
 def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmEncoder:
     """A run or a model folder as a timm model, with a new classifier if `num_classes` is given."""
     from timm import create_model
@@ -135,12 +199,12 @@ def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmE
     stored = open_model(path)
     if stored.recipe != "encoder" or stored.own_network:
         raise UserError(f"{path} holds a {stored.own_network or stored.recipe} model, not the encoder's own ViT")
-    network = stored.description["network"]
+    network = asdict(ViTConfig.of(stored.description["network"]))
     sides = trained_size(stored.description)
     size = min(SIZES, key=lambda name: abs(SIZES[name].hidden_size - network["hidden_size"]))
     model: Any = create_model(
         f"ov_encoder_{size}", pretrained_cfg_overlay={"input_size": (3, sides[0], sides[-1])}, **network
     )
-    load_weights(model, stored.tensors, path)
+    load_weights(model, stored.tensors | {"_extra_state": _marker(network)}, path)
     model.reset_classifier(num_classes)
     return cast(TimmEncoder, model.eval())

@@ -81,7 +81,7 @@ def _without_colour(pixels: Tensor) -> Tensor:
     mean, std, weights = (pixels.new_tensor(values).view(3, 1, 1, 1) for values in (MEAN, STD, LUMA))
     return (((pixels * std + mean) * weights).sum(1, keepdim=True) - mean) / std
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #0277b59e
+# %% ../../../nbs/encoder/model/02_network.ipynb #bbccd09c
 class Attention(nn.Module):
     """Unmasked self-attention with rotary positions."""
 
@@ -92,10 +92,16 @@ class Attention(nn.Module):
         self.dropout = config.attention_dropout
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
 
-    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor], maps: list[Tensor] | None = None) -> Tensor:
         q, k, v = (layer(x).unflatten(-1, (self.heads, -1)) for layer in (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (part.transpose(1, 2) for part in (rotate(q, tables), rotate(k, tables), v))
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0)
+        if maps is None:
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0)
+        else:
+            weights = (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1, dtype=torch.float32).to(v.dtype)
+            weights = F.dropout(weights, self.dropout, self.training)
+            maps.append(weights)
+            mixed = weights @ v
         out: Tensor = self.out_proj(mixed.transpose(1, 2).flatten(2))
         return out
 
@@ -118,7 +124,7 @@ def _norm(config: ViTConfig) -> nn.Module:
     norm: nn.Module = kind(config.hidden_size, config.layer_norm_eps)
     return norm
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #e1e4c8c9
+# %% ../../../nbs/encoder/model/02_network.ipynb #b6cf9112
 class Block(nn.Module):
     """Attention, then an MLP."""
 
@@ -129,8 +135,8 @@ class Block(nn.Module):
         self.layer_norm2 = _norm(config)
         self.mlp = MLP(config.hidden_size, config.intermediate_size)
 
-    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
-        x = x + self.self_attn(self.layer_norm1(x), tables)
+    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor], maps: list[Tensor] | None = None) -> Tensor:
+        x = x + self.self_attn(self.layer_norm1(x), tables, maps)
         out: Tensor = x + self.mlp(self.layer_norm2(x))
         return out
 
@@ -159,7 +165,7 @@ class Encoding(NamedTuple):
     pooler_output: Tensor | None  # [B, D]
     hidden_states: tuple[Tensor, ...] | None = None
 
-# %% ../../../nbs/encoder/model/02_network.ipynb #88f72147
+# %% ../../../nbs/encoder/model/02_network.ipynb #013e5312
 class ViT(nn.Module):
     """OneVision-Encoder."""
 
@@ -186,7 +192,12 @@ class ViT(nn.Module):
         self.grad_checkpointing = enable
 
     def encode(
-        self, patches: Tensor, positions: Tensor, output_hidden_states: bool = False, pool: bool = True
+        self,
+        patches: Tensor,
+        positions: Tensor,
+        output_hidden_states: bool = False,
+        pool: bool = True,
+        maps: list[Tensor] | None = None,
     ) -> Encoding:
         """Encode normalised patches [B, N, C·p²] at positions [B or 1, N, 3]."""
         config = self.config
@@ -197,7 +208,7 @@ class ViT(nn.Module):
         states = [x]
         recompute = self.grad_checkpointing and torch.is_grad_enabled()
         for block in self.encoder["layers"].children():
-            x = checkpoint(block, x, tables, use_reentrant=False) if recompute else block(x, tables)
+            x = checkpoint(block, x, tables, maps, use_reentrant=False) if recompute else block(x, tables, maps)
             if output_hidden_states:
                 states.append(x)
         x = self.layernorm_post(x)
@@ -211,6 +222,7 @@ class ViT(nn.Module):
         patch_positions: Tensor | None = None,  # [B, patches kept, 3]
         output_hidden_states: bool = False,
         pool: bool = True,
+        maps: list[Tensor] | None = None,  # receives each block's attention map, [B, heads, N, N]
     ) -> Encoding:
         size = self.config.patch_size
         height, width = pixel_values.shape[-2:]
@@ -222,4 +234,4 @@ class ViT(nn.Module):
             patches = patches.gather(1, visible_indices.long()[..., None].expand(-1, -1, patches.shape[2]))
         if patch_positions is None:
             patch_positions = positions_of(visible_indices, (height // size, width // size))
-        return self.encode(patches, patch_positions, output_hidden_states, pool)
+        return self.encode(patches, patch_positions, output_hidden_states, pool, maps)

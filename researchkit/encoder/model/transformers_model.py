@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OVEncoderConfig', 'OVEncoderModel']
 
-# %% ../../../nbs/encoder/model/06_transformers_model.ipynb #27cfc62a
+# %% ../../../nbs/encoder/model/06_transformers_model.ipynb #532839a6
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +13,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .network import ViT, ViTConfig
+
+# From a local folder, transformers 4 copies only the files that this one imports directly.
+from .rope import rotate  # noqa: F401
 
 # %% ../../../nbs/encoder/model/06_transformers_model.ipynb #50f93de2
 class OVEncoderConfig(PretrainedConfig):
@@ -23,28 +26,46 @@ class OVEncoderConfig(PretrainedConfig):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
 
-# %% ../../../nbs/encoder/model/06_transformers_model.ipynb #c659c63e
+# %% ../../../nbs/encoder/model/06_transformers_model.ipynb #2e62c0cd
 class OVEncoderModel(PreTrainedModel):
     """OneVision-Encoder. The arguments of `forward` are those of `ViT`."""
 
     config_class = OVEncoderConfig
     main_input_name = "pixel_values"
+    supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["Block", "AttentionPool"]
 
     def __init__(self, config: OVEncoderConfig) -> None:
+        config._attn_implementation = "eager" if config.output_attentions else "sdpa"
         super().__init__(config)
         self.network = ViT(ViTConfig.of(config.to_dict()))
         self.post_init()
+
+    @property
+    def gradient_checkpointing(self) -> bool:
+        return self.network.grad_checkpointing
+
+    @gradient_checkpointing.setter
+    def gradient_checkpointing(self, enable: bool) -> None:
+        self.network.set_grad_checkpointing(enable)
 
     def forward(
         self,
         pixel_values: Tensor,
         visible_indices: Tensor | None = None,
         patch_positions: Tensor | None = None,
-        output_hidden_states: bool = False,
-        return_dict: bool = True,
+        output_hidden_states: bool | None = None,  # these three default to the config's
+        return_dict: bool | None = None,
+        output_attentions: bool | None = None,
     ) -> Any:
-        encoding = self.network(pixel_values.to(self.dtype), visible_indices, patch_positions, output_hidden_states)
-        output = BaseModelOutputWithPooling(**encoding._asdict())
-        return output if return_dict else output.to_tuple()
+        def wanted(name: str, given: bool | None) -> bool:
+            return bool(getattr(self.config, name) if given is None else given)
+
+        keep_states = wanted("output_hidden_states", output_hidden_states)
+        maps: list[Any] | None = [] if wanted("output_attentions", output_attentions) else None
+        encoding = self.network(
+            pixel_values.to(self.dtype), visible_indices, patch_positions, keep_states, maps=maps
+        )
+        output = BaseModelOutputWithPooling(**encoding._asdict(), attentions=tuple(maps) if maps else None)
+        return output if wanted("return_dict", return_dict) else output.to_tuple()
