@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MediaIndex', 'ReadOptions', 'list_data', 'list_with_validation', 'list_items']
 
-# %% ../../../nbs/encoder/data/09_listings.ipynb #40b520dc
+# %% ../../../nbs/encoder/data/09_listings.ipynb #c98fe67b
 import os
 import re
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ from researchkit.encoder.data.readers import (
     ShardStore,
     Store,
     label_numbers,
+    lists_among,
     read_list,
 )
 from ..model.patches import Indices
@@ -283,23 +284,39 @@ def _holds_media(folder: Path) -> bool:
 def _is_loose(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES
 
-# %% ../../../nbs/encoder/data/09_listings.ipynb #7313fef6
+# %% ../../../nbs/encoder/data/09_listings.ipynb #caaab4ab
+def _lists_or_itself(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    lists = lists_among(
+        [Path(entry) for entry in entries_of(path) if not entry.name.lower().endswith(MEDIA_SUFFIXES)]
+    )
+    return lists if lists and not walk(path, (*MEDIA_SUFFIXES, *_PACKED), []).count() else [path]
+
+# %% ../../../nbs/encoder/data/09_listings.ipynb #a6dbece5
 def list_data(patterns: Sequence[Path], reading: ReadOptions) -> list[MediaIndex]:
     """A listing for each format among the paths and globs."""
     by_format: dict[str, list[Path]] = {"loose": [], "list": [], ".tar": [], ".rec": []}
-    paths = expand_paths(patterns, shards=True)
-    beside_media = any(map(_is_loose, paths))
+    paths = found = expand_paths(patterns, shards=True)
+    bare_lists = set()
+    if reading.version > 1:
+        paths = list(dict.fromkeys(inner for path in found for inner in _lists_or_itself(path)))
+        bare_lists = set(lists_among(paths))
+    meant = {*patterns, *set(paths).difference(found)}
+    beside_media = {path.parent for path in paths if _is_loose(path)}
     for path in paths:
         if path.is_dir() and _holds_packed(path):
             for _, name, _ in walk(path, _PACKED, []).files():
                 by_format[Path(name).suffix.lower()].append(Path(name))
         elif (suffix := path.suffix.lower()) in _PACKED and path.is_file():
             by_format[suffix].append(path)
-        elif suffix in LIST_SUFFIXES and path.is_file() and (path in patterns or not beside_media):
+        elif suffix in LIST_SUFFIXES and path.is_file() and (path in meant or not beside_media):
             by_format["list"].append(path)  # but not a readme that a glob caught beside the media
+        elif path in bare_lists and (path in meant or path.parent not in beside_media):
+            by_format["list"].append(path)
         else:
             by_format["loose"].append(path)
-    others = any(found for kind, found in by_format.items() if kind != "loose")
+    others = any(files for kind, files in by_format.items() if kind != "loose")
     loose = by_format["loose"] if not others or any(map(_is_loose, by_format["loose"])) else []
     listings = _folder_listings(loose, reading) if loose else []
     if by_format["list"]:
