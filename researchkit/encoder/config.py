@@ -139,13 +139,15 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
                     f"a data set cannot be named {name!r}; give each its own name of letters and digits"
                 )
 
-# %% ../../nbs/encoder/07_config.ipynb #80bbd4bd
+# %% ../../nbs/encoder/07_config.ipynb #081c3ed1
 _Preset = dict[str, Any]
 _PAPER: _Preset = {"schedule": "polynomial", "warmup_ratio": 0.1, "weight_decay": 0.05, "clip_norm": 5.0}
 _PAPER |= {"clip_per_module": True, "log_every": 10, "save_every": 2000, "eval_every": 2000, "keep_last": 20}
-_FIRST_STAGE: _Preset = {"samples": 13_000_000_000, "batch_size": 1024, "lr": 1e-3}
-_SECOND_STAGE: _Preset = {"samples": 320_000_000, "batch_size": 1280, "micro_batch_size": 40, "lr": 5e-5}
-_SECOND_STAGE |= {"image_size": 448, "codec_ratio": 0.5}
+_BASE: _Preset = {"samples": 13_000_000_000, "batch_size": 8 * 128, "lr": 1e-3}
+_SECOND_STAGE: _Preset = {"image_size": 448, "lr": 5e-5, "warmup_ratio": 0.0001}
+_LARGE = _SECOND_STAGE | {"samples": 320_000_000, "batch_size": 128 * 4 * 40, "micro_batch_size": 40}
+_LARGE |= {"codec_ratio": 0.5}
+_HUGE = _SECOND_STAGE | {"samples": 1_280_000_000, "batch_size": 128 * 4 * 32, "micro_batch_size": 32}
 _TINY: _Preset = {"steps": 2500, "batch_size": 64, "lr": 1e-3, "schedule": "linear", "keep_last": 2}
 _TINY |= {"log_every": 50, "save_every": 250, "eval_every": 500, "val_share": 0.05}
 _TINY |= {"image_size": 28, "video_size": 84, "clip_frames": 32, "num_frames": 4, "crop_area": 0.85, "flip": False}
@@ -153,14 +155,14 @@ _TINY |= {"teacher": "timm/resnet18.a1_in1k", "teacher_size": 112, "nearest_cent
 _TINY |= {"logit_scale": 16.0, "margin": 0.1, "filter": 0.0, "sample_rate": 0.5}
 TINY_WITH_VIDEO: _Preset = {"steps": 1000, "batch_size": 20, "eval_every": 250, "val_share": 0.2}
 
-# %% ../../nbs/encoder/07_config.ipynb #7d3d915d
+# %% ../../nbs/encoder/07_config.ipynb #7cce0fa8
 def _shape(size: str) -> _Preset:
     return {name: value for name, value in asdict(SIZES[size]).items() if name not in ("num_channels", "use_head")}
 
 
 PRESETS: dict[str, _Preset] = {
     size: _shape(size) | _PAPER | stage
-    for size, stage in {"tiny": _TINY, "base": _FIRST_STAGE, "large": _SECOND_STAGE, "huge": _FIRST_STAGE}.items()
+    for size, stage in {"tiny": _TINY, "base": _BASE, "large": _LARGE, "huge": _HUGE}.items()
 }
 
 # %% ../../nbs/encoder/07_config.ipynb #09b3aa24
@@ -184,10 +186,10 @@ class ViewOptions(Settings):
             name: value for name, value in vars(self).items() if value not in (None, ()) and name in Inputs.hints()
         }
 
-# %% ../../nbs/encoder/07_config.ipynb #ee20416f
+# %% ../../nbs/encoder/07_config.ipynb #e42200ae
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(ViewOptions):
-    """Write the features of images and videos to a .npy file."""
+    """Write the features of images and videos to a .npy file, or draw those of one file as a .png."""
 
     files: tyro.conf.Positional[tuple[Path, ...]] = ()  # files, folders or globs
     features: Literal["pooled", "patches"] = "pooled"  # one vector for each file, or for each patch
@@ -211,9 +213,10 @@ class EvalOptions(ViewOptions):
     per_sample: Path | None = None  # write each sample's answers to this CSV file
     cache_dir: Path | None = None  # for patch scores
 
-# %% ../../nbs/encoder/07_config.ipynb #48889c75
+# %% ../../nbs/encoder/07_config.ipynb #e8a529f1
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
     """Read the original's backbone.pt, one of its checkpoint folders, or a Hugging Face folder or name."""
 
     num_attention_heads: Positive | None = None  # a bare .pt file does not say; by default one for each 64 channels
+    image_size: tuple[Side, ...] = ()  # a side, or height and width; by default from preprocessor_config.json

@@ -221,11 +221,11 @@ def _write_header(file: BinaryIO, shape: tuple[int, ...]) -> None:
 def _is_table(path: Path) -> bool:
     return first_bytes(path, 12) == b"row,file\r\n0,"
 
-# %% ../../nbs/encoder/14_inference.ipynb #c5cb28f4
+# %% ../../nbs/encoder/14_inference.ipynb #16269f45
 def write_features(model: Embedder, options: PredictOptions, out: Path, world: World) -> dict[str, Any]:
     """Write `out`, and return facts about it. All processes call this together."""
     if out.suffix != ".npy":
-        raise UserError(f"{out}: features are written as a NumPy array; give a name that ends in .npy")
+        raise UserError(f"{out}: features are written as a NumPy array; give a name that ends in .npy or .png")
     if not options.files:
         raise UserError("name the files to encode, after MODEL")
     if not (files := files_in(options.files, MEDIA_SUFFIXES)):

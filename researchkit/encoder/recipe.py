@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Encoder']
 
-# %% ../../nbs/encoder/23_recipe.ipynb #aa17711d
+# %% ../../nbs/encoder/23_recipe.ipynb #15707d5f
 from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
@@ -47,7 +47,7 @@ from .objective import EncoderObjective, Task, capped_slot_loss, slot_loss
 from .original.options import ONEVISION
 from .original.weights import import_model, read_centres
 from .verbs.evaluate import evaluate
-from .verbs.explore import clip_views
+from .verbs.explore import clip_views, write_feature_picture
 from .verbs.inspect import fed_picture, inspect_sets, neighbours_picture, show_batch
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions, parameter_groups
@@ -78,7 +78,7 @@ def _build_task(found: ReadySet, config: EncoderConfig, world: World, sparse: bo
         head.rate = rate
     return Task(head, found.classes, found.splits["train"].labels, rate, own.loss_weight)
 
-# %% ../../nbs/encoder/23_recipe.ipynb #6c5d4b83
+# %% ../../nbs/encoder/23_recipe.ipynb #e93ea1e1
 class Encoder(Recipe[EncoderConfig]):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
@@ -87,6 +87,13 @@ class Encoder(Recipe[EncoderConfig]):
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = ONEVISION
+    side_files = (
+        "*config.json",
+        "*.index.json",
+        "model-*-of-*.safetensors",
+        "pytorch_model-*-of-*.bin",
+        "README.md",
+    )
     directions = {"accuracy": "max"}
     predicts_in_parallel = True
     contracts = {
@@ -208,7 +215,8 @@ class Encoder(Recipe[EncoderConfig]):
 
     @classmethod
     def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
-        return write_features(model, options, out, join_world(next(model.parameters()).device.type))
+        write = write_feature_picture if out.suffix.lower() == ".png" else write_features
+        return write(model, options, out, join_world(next(model.parameters()).device.type))
 
     @classmethod
     def evaluate(cls, model: Any, options: EvalOptions, world: World) -> dict[str, Any]:

@@ -129,6 +129,37 @@ def _model(old: OldOptions) -> dict[str, Any]:
         **({} if old["dali_is_training"] else {"flip": False, "crop_area": 1.0}),
     }
 
-# %% ../../../nbs/encoder/original/20_options.ipynb #c2afa47e
+# %% ../../../nbs/encoder/original/20_options.ipynb #b99a41e6
 _FLAWS = {"rope": "reference", "head": "reference", "saliency": "reference", "val_share": 0.0}
-ONEVISION = Script([*_WORKING, *_IGNORED], [_batches, _model], _FLAWS)
+_FLAWS |= {"schedule": "linear", "leading_patches": 0}
+_SETTINGS_OF_IGNORED = {
+    "finetune_backbone": ["freeze_backbone"],
+    "dali_is_training": ["flip", "crop_area"],
+    "input_gray": ["grey"],
+    "must_num": ["leading_patches"],
+    "enable_multi_frame": [],
+    "multi_frame_list": ["frame_counts"],
+}
+
+
+def _as_ignored(old: OldOptions) -> dict[str, Any]:
+    if not old.reference:
+        return {}
+    for option in _SETTINGS_OF_IGNORED:
+        old.notes.pop(option, None)
+        old.drop(option, "the original ignores it, and so does --reference")
+    return {setting: None for settings in _SETTINGS_OF_IGNORED.values() for setting in settings}
+
+# %% ../../../nbs/encoder/original/20_options.ipynb #849d23ad
+_DIFFERENCES = {
+    "the gradients' scale": "the original's head gradients are 8 times ours, so its clipping at 5 acts sooner",
+    "the exact rate": "the original's is only nearly linear, is full at step 0, and may jump on resuming",
+    "the negatives": "the original samples classes in each backward pass; here once for an update",
+    "the mix of a video batch": "the original rounds codec and frame rows down on each GPU; here the ratios hold",
+    "the frames of codec rows": "the original jitters them, away from those that the indices describe",
+    "the cut of a long index file": "the original keeps its first target_num patches; here a fixed random choice",
+    "the patch scores": "a video with no sound index file is scored from H.264 vectors, not by the HEVC decoder",
+    "the order of videos": "the original's ranks overlap, and replace an unreadable video; here it has weight 0",
+    "bf16 master weights": "the original has them if it starts from a Hugging Face folder; ours are float32",
+}
+ONEVISION = Script([*_WORKING, *_IGNORED], [_batches, _model, _as_ignored], _FLAWS, differences=_DIFFERENCES)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_shards', 'rows_of', 'read_centres', 'import_model']
 
-# %% ../../../nbs/encoder/original/19_weights.ipynb #c6427528
+# %% ../../../nbs/encoder/original/19_weights.ipynb #b49ec394
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.documents import read_json
 from ...core.errors import UserError, unknown_name
 from ..config import ImportOptions
 from ..model.codec import Inputs
-from ..model.network import ViT, ViTConfig
+from ..model.network import SIZES, ViT, ViTConfig
 from ...engine.recipe import Conversion
 from ...engine.runtime.checkpoints import Checkpoint, list_checkpoints
 from ...engine.state import load_weights
-from ...layers.pretrained import find_model
 from ...media.weights import choose_weights, read_npy, read_weights, strip_wrappers
 
 # %% ../../../nbs/encoder/original/19_weights.ipynb #0054ec25
@@ -116,19 +117,76 @@ def _shape_of(weights: Mapping[str, Tensor], source: Path) -> dict[str, Any]:
         "use_head": "head.probe" in weights,
     }
 
-# %% ../../../nbs/encoder/original/19_weights.ipynb #7af55d6b
-def _read_hub_folder(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    source = find_model("encoder", str(path))
-    with source.loading():
-        config = source.settings("config.json") or {}
-        index = source.settings("model.safetensors.index.json")
-        parts = [source.file(name) for name in sorted(set(index["weight_map"].values()))] if index else []
-        files = parts or [source.file("model.safetensors") or source.file("pytorch_model.bin")]
-    if config.get("format") == "researchkit model":
-        raise UserError(f"{path} is already a model of ours; use it as it is")
-    if None in files:
-        raise source.error("found neither backbone.pt nor all of model.safetensors")
-    return config, {key: value for file in files for key, value in read_weights(file or path).items()}
+# %% ../../../nbs/encoder/original/19_weights.ipynb #577a22cd
+def _settings_in(file: Path) -> dict[str, Any]:
+    """A JSON file's settings; none if there is no such file."""
+    settings = read_json(file) if file.is_file() else {}
+    if not isinstance(settings, dict):
+        raise UserError(f"{file} holds no settings; download it again")
+    return settings
+
+# %% ../../../nbs/encoder/original/19_weights.ipynb #f0aad4de
+_WEIGHTS = ("backbone.pt", "model.safetensors", "pytorch_model.bin")
+_INDICES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+
+
+def _weights_file(path: Path) -> Path:
+    """The weights, or their index, in a folder or a run's last step; for a shard, its index."""
+    if not path.is_dir():
+        index = path.with_name(re.sub(r"-\d+-of-\d+(\.\w+)$", r"\1.index.json", path.name))
+        return index if index.is_file() else path
+    steps = sorted(file for file in path.glob("*/backbone.pt") if file.parent.name.isdecimal())
+    for file in [*steps[-1:], *(path / name for name in (*_WEIGHTS, *_INDICES))]:
+        if file.is_file():
+            return file
+    raise UserError(f"{path} holds neither backbone.pt nor model.safetensors; give the file of weights")
+
+# %% ../../../nbs/encoder/original/19_weights.ipynb #cf1e4b21
+def _read_all(file: Path) -> dict[str, Any]:
+    if file.name not in _INDICES:
+        return read_weights(file)
+    shards = _settings_in(file).get("weight_map")
+    if not shards or not isinstance(shards, dict):
+        raise UserError(f"{file} names no files of weights; download it again")
+    names = sorted(set(map(str, shards.values())))
+    return {key: value for name in names for key, value in read_weights(file.parent / name).items()}
+
+# %% ../../../nbs/encoder/original/19_weights.ipynb #bee6d72b
+def _side_file(file: Path, name: str) -> tuple[Path, dict[str, Any]]:
+    """The place and the content of one of the settings files that belong to those weights."""
+    path = file.with_name(name)
+    if file.name == "backbone.pt" and not path.is_file():
+        path = Path(f"{os.path.abspath(file.parent)}_hf", name)
+    return path, _settings_in(path) if file.name in (*_WEIGHTS, *_INDICES) else {}
+
+# %% ../../../nbs/encoder/original/19_weights.ipynb #ca2d5e01
+def _processor_size(file: Path) -> tuple[Path, tuple[int, ...]]:
+    path, processor = _side_file(file, "preprocessor_config.json")
+    size = processor.get("crop_size") or processor.get("size")
+    if size is None:
+        return path, ()
+    sides = size if isinstance(size, list) else [size]
+    if isinstance(size, dict):
+        sides = [size.get(name) or size.get("shortest_edge") for name in ("height", "width")]
+    if len(sides) > 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise UserError(f"{path} gives {size!r} as the image size; correct it, or give --image-size")
+    return path, tuple(dict.fromkeys(sides))
+
+# %% ../../../nbs/encoder/original/19_weights.ipynb #5d40e9c0
+def _image_size(file: Path, network: ViTConfig, given: tuple[int, ...]) -> tuple[tuple[int, ...], list[str]]:
+    """The size to record, and a note unless it was given."""
+    source, sides = ("--image-size", given) if given else _processor_size(file)
+    if not sides:
+        side = network.patch_size * (16 if network.hidden_size == SIZES["base"].hidden_size else 32)
+        return (side,), [
+            f"assumed images of {side} pixels, as no preprocessor_config.json says; --image-size changes that"
+        ]
+    size = " x ".join(map(str, sides))
+    if len(sides) > 2 or any(side % network.patch_size for side in sides):
+        raise UserError(
+            f"{source} gives images of {size} pixels; --image-size needs multiples of {network.patch_size}"
+        )
+    return sides, [] if given else [f"took images of {size} pixels from {source}"]
 
 # %% ../../../nbs/encoder/original/19_weights.ipynb #14de791f
 def _write_centres(tables: Sequence[Any], path: Path) -> None:
@@ -142,18 +200,16 @@ def _heads_in(folder: Path) -> dict[str, Callable[[Path], object]]:
     heads = sorted({shard.parent for shard in folder.glob("[!._]*/*_[0-9][0-9][0-9].pt")})
     return {f"centres_{head.name}.npy": partial(_write_centres, read_shards(head)) for head in heads}
 
-# %% ../../../nbs/encoder/original/19_weights.ipynb #24acc463
+# %% ../../../nbs/encoder/original/19_weights.ipynb #ddeebee8
 def import_model(path: Path, options: ImportOptions) -> Conversion:
     """Read any of the original's formats."""
-    steps = sorted(file.parent for file in path.glob("*/backbone.pt") if file.parent.name.isdecimal())
-    path = steps[-1] if steps else path
-    heads = _heads_in(path) if (path / "backbone.pt").exists() else {}
-    file = path / "backbone.pt" if (path / "backbone.pt").exists() else path
-    on_hub = (
-        not path.exists() and len(path.parts) == 2 and path.suffix not in (".pt", ".pth", ".bin", ".safetensors")
-    )
-    config, content = _read_hub_folder(path) if file.is_dir() or on_hub else ({}, read_weights(file))
-    weights = {key: value.float() for key, value in strip_wrappers(choose_weights(content, None, file)[0]).items()}
+    file = _weights_file(path)
+    _, config = _side_file(file, "config.json")
+    if config.get("format") == "researchkit model":
+        raise UserError(f"{file.parent} is already a model of ours; use it as it is")
+    heads = _heads_in(file.parent) if path.is_dir() and file.name == "backbone.pt" else {}
+    stored, _ = choose_weights(_read_all(file), None, file)
+    weights = {key: value.float() for key, value in strip_wrappers(stored).items()}
     shape = _shape_of(weights, file)
     notes = [f"wrote {name}" for name in heads]
     attention_heads = options.num_attention_heads or config.get("num_attention_heads")
@@ -167,8 +223,8 @@ def import_model(path: Path, options: ImportOptions) -> Conversion:
         load_weights(ViT(network), weights, file)
     size = network.patch_size
     frames = config.get("rope_temporal_size") or 64
-    inputs = Inputs(
-        patch_size=size, image_size=(32 * size,), video_size=16 * size, video_fit="crop", clip_frames=frames
-    )
+    sides, on_size = _image_size(file, network, options.image_size)
+    notes += on_size
+    inputs = Inputs(patch_size=size, image_size=sides, video_size=16 * size, video_fit="crop", clip_frames=frames)
     description = {"network": asdict(network), "inputs": inputs.to_dict(), "video_input": "codec", "val_share": 0.1}
     return Conversion(description, {f"network.{key}": value for key, value in weights.items()}, "raw", notes, heads)
