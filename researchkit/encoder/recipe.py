@@ -78,7 +78,7 @@ def _build_task(found: ReadySet, config: EncoderConfig, world: World, sparse: bo
         head.rate = rate
     return Task(head, found.classes, found.splits["train"].labels, rate, own.loss_weight)
 
-# %% ../../nbs/encoder/23_recipe.ipynb #e93ea1e1
+# %% ../../nbs/encoder/23_recipe.ipynb #fac6b9a7
 class Encoder(Recipe[EncoderConfig]):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
@@ -87,13 +87,8 @@ class Encoder(Recipe[EncoderConfig]):
     presets = PRESETS
     predict_options, eval_options, import_options = PredictOptions, EvalOptions, ImportOptions
     original = ONEVISION
-    side_files = (
-        "*config.json",
-        "*.index.json",
-        "model-*-of-*.safetensors",
-        "pytorch_model-*-of-*.bin",
-        "README.md",
-    )
+    weight_files = ("model.safetensors", "model.safetensors.index.json")
+    side_files = ("config.json", "preprocessor_config.json")
     directions = {"accuracy": "max"}
     predicts_in_parallel = True
     contracts = {

@@ -10,8 +10,9 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from support import cli, column, succeed
+from test_conformance_hub import hub  # noqa: F401
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
@@ -19,7 +20,6 @@ from researchkit.encoder.config import PRESETS, EncoderConfig
 from researchkit.encoder.data.listings import ReadOptions, list_data
 from researchkit.encoder.data.prepare import index_file_for
 from researchkit.encoder.model.network import ViT, ViTConfig
-from researchkit.encoder.recipe import Encoder
 from researchkit.engine.feeds import Row
 
 SECOND = "--image_size 448 --image_size_video 224 --lr 5e-5 --backward_passes_per_step 4 --num_frames 8"
@@ -201,22 +201,26 @@ def test_translate_passes_the_image_size_to_import(step, tmp_path):
     assert rk.load(tmp_path / "run-start").inputs.image_shape == (112, 112)
 
 
-@pytest.mark.parametrize(
-    "name", ["model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"]
-)
-def test_a_file_in_a_snapshot_of_links_stands_for_its_folder(step, name, tmp_path):
-    weights, source = torch.load(step / "backbone.pt"), Path(f"{step}_hf")
-    if name != "model.safetensors":
+@pytest.mark.parametrize("sharded", [False, True])
+def test_published_weights_come_from_the_hub_with_their_settings(hub, step, example, sharded):  # noqa: F811
+    weights = torch.load(step / "backbone.pt")
+    files = {file.name: file.read_bytes() for file in Path(f"{step}_hf").iterdir()}
+    if sharded:
         where = {key: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, key in enumerate(weights)}
-        for shard in set(where.values()):
-            save_file({key: value for key, value in weights.items() if where[key] == shard}, source / shard)
-        (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
-    (snapshot := tmp_path / "snapshot").mkdir()
-    for number, file in enumerate(sorted(source.iterdir())):
-        if file.name == name or any(map(file.match, Encoder.side_files)):
-            (snapshot / file.name).symlink_to(file.rename(tmp_path / f"blob{number}"))
-    assert imported(snapshot / name, tmp_path / "model")[:2] == ((56, 56), 2)
-    torch.testing.assert_close(rk.load(tmp_path / "model").network.state_dict(), weights, rtol=0, atol=0)
+        files |= {
+            shard: save({key: weights[key] for key in where if where[key] == shard}) for shard in where.values()
+        }
+        files["model.safetensors.index.json"] = json.dumps({"weight_map": where}).encode()
+        del files["model.safetensors"]
+    hub.files["them/onevision"] = files | {"modeling_onevision_encoder.py": b"raise SystemExit"}
+    assert imported("them/onevision", "model")[:2] == ((56, 56), 2)
+    torch.testing.assert_close(rk.load("model").network.state_dict(), weights, rtol=0, atol=0)
+    succeed(cli("encoder", "predict", "model", example.data / "val/up/000.png", "--out", "features.png"))
+    config = rk.learner("encoder", data=example.data, kind="image", init_from="them/onevision").config
+    assert (config.image_shape, config.rope) == ((56, 56), "reference")
+    if sharded:
+        shard = next(Path("downloads").rglob("model-00002-*"))
+        assert shard.is_symlink() and imported(shard, "model")[:2] == ((56, 56), 2)
 
 
 def test_a_first_picture_shows_the_input_and_tells_its_halves_apart(step, example, tmp_path):
