@@ -91,12 +91,12 @@ class File:
 
     config: Path | None = None  # a YAML file of settings; flags beat it, and it beats the preset
 
-# %% ../../nbs/cli/01_verbs.ipynb #a421da65
+# %% ../../nbs/cli/01_verbs.ipynb #a6155dd3
 @dataclass(frozen=True)
 class Model:
     """Which model."""
 
-    model: tyro.conf.Positional[Path] = Path()  # a run folder, a checkpoint, a model folder or a hub name
+    model: tyro.conf.Positional[Path | None] = None  # a run folder, a checkpoint, a model folder or a hub name
     checkpoint: str = "last"  # of a run folder: last, best, best:SCORE or a step
     weights: Literal["ema", "raw"] | None = None  # by default ema, where there is one
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False  # import the code that the model names, if it needs any
@@ -254,14 +254,12 @@ def export(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     facts = {"model": str(out), "step": stored.step, "weights": stored.weights}
     return facts | ({"uploaded": upload(out, to.push, to.public)} if to.push else {})
 
-# %% ../../nbs/cli/01_verbs.ipynb #39113c15
+# %% ../../nbs/cli/01_verbs.ipynb #446afa05
 @dataclass(frozen=True)
 class Original:
     """Which checkpoint."""
 
-    file: tyro.conf.Positional[Path] = (
-        Path()
-    )  # a checkpoint of the original project, or owner/name[/FILE] on the Hub
+    file: tyro.conf.Positional[Path | None] = None  # the original project's checkpoint, or owner/name[/FILE]
     licence: str | None = None  # the terms that its weights came under, for the model card
 
 

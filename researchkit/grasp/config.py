@@ -28,7 +28,7 @@ from researchkit.core.config import (
 from ..core.errors import UserError, unknown_name
 from ..engine.config import TrainConfig
 
-# %% ../../nbs/grasp/06_config.ipynb #14e01811
+# %% ../../nbs/grasp/06_config.ipynb #0fadc838
 Format = Literal[
     "auto",
     "grasp-anything++",
@@ -53,6 +53,7 @@ class ReadOptions(Settings):
     split_by: Literal["scene", "reference"] = "scene"  # reference hashes each sample, and so leaks photos
     clockwise: bool = True  # the direction of Grasp-Anything's angles
     ocid_version: str = "multiple"  # OCID-VLG: multiple, unique, novel-instances or novel-classes
+    unseen_categories: tuple[str, ...] = ()  # never train on these, and score them with eval --split unseen
     members: Free[tuple[str, ...]] = ()  # shards: ROLE=EXTENSION for image, text, grasps, mask, depth or info
 
     def member_names(self) -> dict[str, str]:
@@ -245,7 +246,7 @@ class PredictOptions(Settings):
     depth_scale: Amount | None = None  # metres in a unit of depth; by default 0.001 for integers, else 1
     intrinsics: tuple[float, ...] = ()  # FX FY CX CY in the photo's pixels; with --depth, adds 3D poses
 
-# %% ../../nbs/grasp/06_config.ipynb #feec8428
+# %% ../../nbs/grasp/06_config.ipynb #5bbb643e
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(Settings):
     """Score grasps and masks, with the right sentences and with swapped ones."""
@@ -255,7 +256,9 @@ class EvalOptions(Settings):
     protocol: Literal["exact", "crog", "lgd"] = "exact"  # the rules for decoding and for a hit
     limit: Positive | None = None  # score at most this many samples
     pasted: SamplesOrZero = 200  # also score this many scenes pasted from the split's one-object photos, if any
-    seed: Count = 0  # of the pasted scenes and the swaps
+    reword: bool = False  # ask for each object by its category, in wordings that the data does not have
+    wordings: tuple[str, ...] = ()  # the same in your own, such as "Pass me that {}."
+    seed: Count = 0  # of the pasted scenes, the swaps and the wordings
     per_sample: Path | None = None  # write a CSV file with a row for each question
     cache_dir: Path | None = None  # for the indices of shards
     format: Format = "auto"  # read only this kind of data

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MotionObjective']
 
-# %% ../../nbs/motion/18_objective.ipynb #9a9e27e7
+# %% ../../nbs/motion/18_objective.ipynb #b388ebab
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..engine.loader import MicroBatch
-from ..engine.wrapper import Term, Wrapper, shaped, with_metrics
+from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .config import MotionConfig
 from .inference import MotionModel
 from .losses import kinematic_matrix, quadratic_error
 from .model.network import Text, ages_of, bucketed
 from .model.schedule import Flow, packed_mask
 
-# %% ../../nbs/motion/18_objective.ipynb #0f692e58
+# %% ../../nbs/motion/18_objective.ipynb #e1525447
 class MotionObjective(Wrapper):
     """The diffusion-forcing loss of clips whose windows are packed into one pass."""
 
@@ -32,7 +32,8 @@ class MotionObjective(Wrapper):
         model: MotionModel,
         config: MotionConfig,
         kinematics: Tensor | None = None,  # the mean of gram_sum for a `kinematic_loss`, or else W itself
-        loss: Callable[[Tensor, Tensor], Tensor] | None = None,  # from prediction and target to [B, N]
+        loss: Callable[[Tensor, Tensor], Any]
+        | None = None,  # from prediction and target to [B, N], or such by name
     ) -> None:
         super().__init__(model)
         self.config = config
@@ -69,9 +70,13 @@ class MotionObjective(Wrapper):
         # Loss: rᵀMr / C with r = predicted − target, averaged over each clip's band tokens.
         scored = clips["scored"]  # [B, N], true in the bands
         weights = clips["weight"][:, None] * scored / scored.sum(1, keepdim=True)
-        error = shaped("the loss", (self.loss or self.error)(predicted, target), target.shape[:2])
+        errors = named_losses((self.loss or self.error)(predicted, target), "denoising")
+        terms = {
+            name: Term((weights * shaped("the loss", error, target.shape[:2])).sum())
+            for name, error in errors.items()
+        }
         mse = quadratic_error(predicted - target, None).detach()
-        terms = {"denoising": Term((weights * error).sum()), "mse": Term((weights * mse).sum(), weight=0)}
+        terms.setdefault("mse", Term((weights * mse).sum(), weight=0))
         return with_metrics(terms, self.metrics, clips["weight"], predicted.detach(), target, scored)
 
     def error(self, predicted: Tensor, target: Tensor) -> Tensor:

@@ -108,11 +108,12 @@ def _kinematics(config: MotionConfig, statistics: Statistics) -> Tensor | None:
         )
     return torch.tensor(matrix, dtype=torch.float32)
 
-# %% ../../nbs/motion/25_recipe.ipynb #35842b32
+# %% ../../nbs/motion/25_recipe.ipynb #2195bc2b
 _CONTRACTS = {
     "model": "a module like Denoiser: read(text), and "
     "model(x [B, N, C], levels, frames, mask, read text, sentence) -> [B, N, predicted channels]",
-    "loss": "loss(predicted, target), both [B, N, predicted channels] -> [B, N]",
+    "loss": "loss(predicted, target), both [B, N, predicted channels] -> [B, N], or a dictionary of such",
+    "transform": "transform(features [T, channels], before they are normalised) -> the same shape",
     "metrics": "metric(predicted, target, scored [B, N]) -> [B]",
     "dataset": "a sequence of (features [T, channels], caption)",
 }

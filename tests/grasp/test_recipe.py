@@ -15,6 +15,7 @@ from torch import nn
 
 import researchkit as rk
 from researchkit.core.errors import UserError
+from researchkit.engine.feeds import Row
 from researchkit.grasp.config import GraspConfig
 from researchkit.grasp.labels import Label
 from researchkit.grasp.model.encoders import ClipImage, ClipText
@@ -390,3 +391,55 @@ def test_fine_tuning_takes_another_image_encoder(make, tmp_path):
 def test_a_step_schedule_can_count_epochs(make, tmp_path):
     make(tmp_path, limit=8, steps=5, lr=1e-4, schedule="step", warmup_steps=0, decay_every_epochs=2).run()
     assert list(column(tmp_path, "lr").values()) == pytest.approx([1e-4] * 4 + [1e-5])
+
+
+@pytest.fixture(scope="module")
+def categorised(example, tmp_path_factory):
+    """The example, with each tool's name as its category."""
+    folder = shutil.copytree(example.data, tmp_path_factory.mktemp("categorised") / "data")
+    header, *rows = csv.reader((folder / "grasps.csv").read_text("utf-8-sig").splitlines())
+    with (folder / "grasps.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([[*header, "category"], *([*row, row[1].split()[-1]] for row in rows)])
+    return folder
+
+
+def asked(run, data, tmp_path, *flags):
+    table = tmp_path / "asked.csv"
+    facts = cli("grasp", "eval", run, "--data", data, "--pasted", 3, "--per-sample", table, *flags, "--json").json()
+    return facts, list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+
+
+def test_an_unseen_category_is_never_trained_on_or_pasted_and_is_scored_alone(make, categorised, tmp_path):
+    learn = make(tmp_path / "run", data=categorised, unseen_categories="hammer", paste=2, steps=0).run()
+    feed = learn.dls.train_ds
+    said = [text for index in range(len(feed)) for text in feed.load(Row("samples", index))["sentences"]]
+    assert len(said) > len(feed) and not any("hammer" in text for text in said)
+    facts, rows = asked(tmp_path / "run", categorised, tmp_path, "--split", "unseen")
+    photos = {
+        line.split(",")[0] for line in (categorised / "grasps.csv").read_text().split("\n") if "hammer" in line
+    }
+    assert facts["samples"] == len(photos) and all("hammer" in row["text"] for row in rows)
+    assert facts["trained_on"] == 0 and "never trained on hammer" in facts["protocol"]
+    with pytest.raises(UserError, match="did you mean 'hammer'"):
+        make(data=categorised, unseen_categories="hamer")
+
+
+def test_other_wordings_are_none_of_the_datas(run, categorised, tmp_path):
+    facts, rows = asked(run, categorised, tmp_path, "--wordings", "The red {}!", "{0} this {}")
+    assert (
+        facts["wordings"] == ["{0} this {}"] and "1 wordings" in facts["protocol"] and facts["pasted"]["questions"]
+    )
+    assert all(row[column].startswith("{0} this ") for row in rows for column in ("text", "swapped_text"))
+    done = cli("grasp", "eval", run, "--data", categorised, "--wordings", "the thing")
+    assert done.status == 2 and "needs one {}" in done.err
+
+
+def test_a_transform_that_would_move_objects_from_their_labels_is_refused(make):
+    from torchvision import transforms
+
+    make(transform=transforms.ColorJitter(0.4, 0.4, 0.4, 0.1))
+    for moving in (transforms.RandomHorizontalFlip(0.2), transforms.RandomAffine(0, translate=(0.1, 0.1))):
+        with pytest.raises(UserError, match="away from their grasps"):
+            make(transform=moving)
+    with pytest.raises(UserError, match="normalises by itself"):
+        make(transform=lambda photo: photo / 127.5 - 1.5)

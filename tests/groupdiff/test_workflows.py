@@ -21,8 +21,10 @@ from torch_fidelity import FeatureExtractorInceptionV3
 import researchkit as rk
 from researchkit.groupdiff import metrics as reference
 from researchkit.groupdiff.demo import write_digits
+from researchkit.groupdiff.inference import Generator
 from researchkit.groupdiff.model.network import GroupDiT
 from researchkit.layers.image_features import open_encoder
+from researchkit.show.grids import labelled_rows
 
 
 def run(verb, *flags):
@@ -211,6 +213,42 @@ def test_fid_is_that_of_the_saved_samples(model, digits, encoder, tmp_path):
 
     again = run("eval", model, "--stats", tmp_path / "stats.npz", "--count", 150, "--guidance", 3, "--json").json()
     assert (again["fid"], again["extractor"], again["precision"]) == (facts["fid"], str(encoder), None)
+
+
+def test_a_sweep_of_guidance_reports_the_best_of_the_single_scores(model, digits, encoder, tmp_path):
+    flags = evaluate(model, digits, encoder, "--count", 24)
+    single = {g: cli(*flags, "--guidance", g, "--save-samples", tmp_path / f"{g}.npz").json() for g in (9, 1)}
+    swept = cli(*flags, "--guidance", 9, 1, "--save-samples", tmp_path / "best.npz").json()
+    best = min(single, key=lambda g: single[g]["fid"])
+    assert [(row["guidance"], row["fid"]) for row in swept["sweep"]] == [(g, single[g]["fid"]) for g in single]
+    assert (swept["best_guidance"], swept["fid"]) == (best, single[best]["fid"]) and "9, 1" in swept["protocol"]
+    assert np.array_equal(*(np.load(tmp_path / f"{name}.npz")["arr_0"] for name in ("best", best)))
+
+
+def test_samples_that_repeat_training_images_are_counted(model, digits, encoder, monkeypatch):
+    flags = evaluate(model, digits, encoder, "--count", 12)
+    assert cli(*flags).json()["near_copies"] == 0
+    splits = rk.learner("groupdiff", config=model / "config.yaml", out=None).recipe.data.sources
+    copies, fresh = (splits[name].draw(0, None, flip=name == "train") for name in ("train", "val"))
+    drawn = torch.tensor(np.stack([copies, fresh, fresh, fresh]))
+    monkeypatch.setattr(Generator, "sample", lambda self, labels, *_: drawn.repeat(len(labels), 1, 1, 1))
+    facts = cli(*flags).json()
+    assert facts["near_copies"] == 0.25 and facts["near_copies_among"].startswith(f"{len(splits['train'].labels)} ")
+
+
+def test_a_grid_is_one_sheet_of_the_same_images(model, tmp_path):
+    succeed(run("predict", model, "--grid", "--out", tmp_path / "sheet.png"))
+    succeed(run("predict", model, "--grid", "--out", tmp_path / "folder"))
+    assert list(contents(tmp_path)) == ["folder/grid.png", "sheet.png"]
+    loaded = rk.load(model)
+    rows = np.split(loaded.predict(count=4 * len(loaded.classes)), len(loaded.classes))
+    assert np.array_equal(Image.open(tmp_path / "sheet.png"), labelled_rows(rows, loaded.classes))
+    refused(run("predict", model, "--grid", "--out", tmp_path / "sheet.jpg"), "PNG")
+
+
+def test_a_transform_of_cached_latents_is_refused(digits, autoencoder):
+    with pytest.raises(rk.UserError, match="cached"):
+        rk.learner("groupdiff", data=digits, tokenizer=autoencoder, patch_size=2, transform=torch.clone)
 
 
 def test_two_processes_score_as_one(model, digits, encoder, tmp_path):

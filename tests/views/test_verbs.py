@@ -21,7 +21,7 @@ from researchkit.views.config import EvalOptions
 from researchkit.views.data.camera_files import true_poses
 from researchkit.views.data.index import find_scenes
 from researchkit.views.discs import disc_clip, write_discs
-from researchkit.views.inference import Synthesizer
+from researchkit.views.inference import Reconstruction, Synthesizer
 from researchkit.views.metrics import psnr, ssim
 from researchkit.views.model.cameras import Cameras, pluecker_rays
 from researchkit.views.verbs.evaluate import evaluate
@@ -49,7 +49,8 @@ def test_both_camera_files_give_the_models_rays_in_each_photos_own_pixels(model_
     assert [(out / frame["file_path"]).resolve() for frame in frames] == [photos / name for name in sizes]
     cameras = shaken.predict(photos).cameras
     rays = pluecker_rays(cameras.relative_to(cameras[:1]), 16, 16, torch.float64).numpy()
-    lenses, images = ((out / f"colmap/{name}.txt").read_text().split("\n")[1:] for name in ("cameras", "images"))
+    texts = ((out / f"colmap/{name}.txt").read_text() for name in ("cameras", "images"))
+    lenses, images = ([line for line in text.split("\n") if not line.startswith("#")] for text in texts)
     for number, (frame, (width, height)) in enumerate(zip(frames, sizes.values(), strict=True)):
         side = min(width, height)  # the centre of the model's pixel (3, 12), in the photo
         u, v = (width - side) / 2 + 12.5 * side / 16, (height - side) / 2 + 3.5 * side / 16
@@ -63,6 +64,34 @@ def test_both_camera_files_give_the_models_rays_in_each_photos_own_pixels(model_
         np.testing.assert_allclose(
             [*(seen[:2] / seen[2] * [fx, fy] + [cx, cy]), *size], [u, v, width, height], atol=1e-6
         )
+
+
+def test_a_model_that_learned_nothing_says_so_on_the_screen_and_in_the_files(model_folder, discs, tmp_path):
+    done = cli("views", "predict", model_folder, discs / "00000", "--steps", 1, "--out", tmp_path, "--json")
+    facts, stored = done.json(), json.loads((tmp_path / "transforms.json").read_text())["self_check"]
+    assert (
+        facts["psnr"] < facts["psnr_baseline"] and stored.items() <= facts.items() and not facts["beats_baseline"]
+    )
+    said = [
+        done.err,
+        stored["warning"],
+        *((tmp_path / f"colmap/{n}.txt").read_text() for n in ("cameras", "images")),
+    ]
+    assert all("not to be trusted" in text for text in said)
+
+
+def test_the_check_hides_the_photo_that_it_scores():
+    greys = torch.tensor([-0.6, -0.2, 0.2, 0.6])
+    frames = greys.view(4, 1, 1, 1).expand(4, 8, 8, 3)
+    cameras = Cameras(torch.eye(3).expand(4, 3, 3), greys[:, None].expand(4, 3), torch.ones(4))
+
+    def check(network):
+        return Reconstruction(network, None, np.arange(4), frames, cameras, inputs=1).check()
+
+    copying = check(lambda inputs, cameras, state: inputs)
+    assert copying.psnr == pytest.approx(20) and copying.warning  # each neighbour is a fifth of the range away
+    reading = check(lambda inputs, cameras, state: torch.full_like(inputs, cameras.t[0, -1, 0].item() + 0.02))
+    assert reading.psnr == pytest.approx(40, abs=1e-3) and reading.warning is None
 
 
 def test_a_video_leaves_the_frames_that_its_cameras_belong_to(model_folder, tmp_path):
@@ -287,4 +316,9 @@ def test_tiny_learns_geometry(tmp_path):
     facts = cli("views", "eval", tmp_path / "run", "--data", fresh, "--split", "all", "--json").json()
     print(facts)
     assert facts["psnr"] >= facts["psnr_baseline"] + 5 and facts["psnr_transfer"] >= facts["psnr_baseline"] + 4
-    assert facts["shift_r2"] >= 0.95 and facts["psnr_swapped"] <= facts["psnr"] - 6
+    check = rk.load(tmp_path / "run").predict(fresh / "00000").check()
+    assert (
+        check.psnr > check.psnr_baseline
+        and facts["shift_r2"] >= 0.95
+        and facts["psnr_swapped"] <= facts["psnr"] - 6
+    )

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Crop', 'draw_crop', 'spliced', 'Balanced', 'MotionFeed']
 
-# %% ../../../nbs/motion/data/13_feed.ipynb #5624aed0
+# %% ../../../nbs/motion/data/13_feed.ipynb #565968bf
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn import functional as F
 
 from ...core.randomness import keyed_rng
@@ -87,7 +88,7 @@ class Balanced:
     def __call__(self, step: int) -> Plan:
         return {"samples": Rows(self.draw(keyed_rng(self.seed, "balance", step), self.batch_size))}
 
-# %% ../../../nbs/motion/data/13_feed.ipynb #0c0adbba
+# %% ../../../nbs/motion/data/13_feed.ipynb #5d77f66d
 class MotionFeed(Feed):
     """Packed windows of cropped clips."""
 
@@ -112,6 +113,9 @@ class MotionFeed(Feed):
             other = self.balanced.draw(rng, 1)[0] if self.balanced else rng.integers(len(self))
             second = draw_crop(self.split, int(other), config.window_length, rng)
             crop = spliced(crop, second, config.window_length, round(0.2 * (config.fps or 20)), rng)
+        if self.transform:
+            features = self.transform(torch.tensor(crop.features), row).float()
+            crop = replace(crop, features=features.numpy())
         return self._sample(crop, row)
 
     def blank(self, row: Row) -> Sample:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['import_model', 'start_from']
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #81f3344c
+# %% ../../../nbs/motion/original/22_weights.ipynb #c7f2f44d
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...engine.recipe import Conversion
-from ...engine.state import load_weights
+from ...engine.state import fit_depth, load_weights
 from ...layers.umt5 import require_file, umt5_file
 from ...media.weights import read_weights
 from ..config import PRESETS, ImportOptions, MotionConfig
@@ -197,14 +197,13 @@ def _same_encoder(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     both_umt5 = all(name.startswith("google/umt5-") or umt5_file(name) for name in names)
     return first["text_width"] == second["text_width"] and (len(names) == 1 or both_umt5)
 
-# %% ../../../nbs/motion/original/22_weights.ipynb #e039e0f4
+# %% ../../../nbs/motion/original/22_weights.ipynb #50f00a36
 def start_from(
     model: MotionModel, description: Mapping[str, Any], tensors: Mapping[str, Tensor], source: object
 ) -> list[str]:
     """Load a stored model into `model`, and return a line for each thing that was made anew."""
     own = model.state_dict()
-    given = dict(tensors)
-    notes = []
+    given, notes = fit_depth(tensors, own, "blocks", ("self_attn.o", "cross_attn.o", "ffn.2"))
     if not _same_encoder(description, model.description):
         given |= {
             key: value for key, value in own.items() if key.startswith(("text_", "network.text_embedding.0."))
