@@ -73,7 +73,7 @@ def test_a_model_that_learned_nothing_says_so_on_the_screen_and_in_the_files(mod
         facts["psnr"] < facts["psnr_baseline"] and stored.items() <= facts.items() and not facts["beats_baseline"]
     )
     said = [
-        done.err,
+        facts["warning"],
         stored["warning"],
         *((tmp_path / f"colmap/{n}.txt").read_text() for n in ("cameras", "images")),
     ]
@@ -89,7 +89,9 @@ def test_the_check_hides_the_photo_that_it_scores():
         return Reconstruction(network, None, np.arange(4), frames, cameras, inputs=1).check()
 
     copying = check(lambda inputs, cameras, state: inputs)
-    assert copying.psnr == pytest.approx(20) and copying.warning  # each neighbour is a fifth of the range away
+    assert (
+        copying.psnr == pytest.approx(20 * np.log10(5)) and copying.warning
+    )  # each neighbour is a fifth of the range away
     reading = check(lambda inputs, cameras, state: torch.full_like(inputs, cameras.t[0, -1, 0].item() + 0.02))
     assert reading.psnr == pytest.approx(40, abs=1e-3) and reading.warning is None
 
