@@ -6,7 +6,7 @@
 __all__ = ['describe', 'tokens_of', 'Embedder', 'stacked_features', 'inherited_settings', 'start_from', 'write_features',
            'trained_size', 'export_extras']
 
-# %% ../../nbs/encoder/14_inference.ipynb #8a8e15c6
+# %% ../../nbs/encoder/14_inference.ipynb #945c04a5
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -32,7 +32,7 @@ from .model.network import MEAN, STD, ViT, ViTConfig
 from .model.patches import Tokens, normalized
 from ..engine.recipe import Extras
 from ..engine.runtime.distributed import World
-from ..engine.state import load_weights
+from ..engine.state import fit_depth, load_weights
 from ..media.images import read_image
 from ..media.outputs import Output, first_bytes
 from ..media.paths import files_in
@@ -160,7 +160,7 @@ def inherited_settings(description: Mapping[str, Any]) -> dict[str, Any]:
     network = {name: value for name, value in description["network"].items() if name in known}
     return network | {"clip_frames": description["inputs"]["clip_frames"]}
 
-# %% ../../nbs/encoder/14_inference.ipynb #8c425c6f
+# %% ../../nbs/encoder/14_inference.ipynb #d57c448a
 def start_from(
     model: Embedder, description: Mapping[str, Any], tensors: Mapping[str, Tensor], source: object
 ) -> list[str]:
@@ -179,8 +179,10 @@ def start_from(
         fresh = {name: value for name, value in model.state_dict().items() if name.startswith(pooling)}
     if fresh:
         notes.append("the last norm and the pooling are new")
-    load_weights(model, {**fresh, **tensors}, source)
-    return notes
+    outputs = ("self_attn.out_proj", "mlp.fc2")
+    weights, on_depth = fit_depth({**fresh, **tensors}, model.state_dict(), r"encoder\.layers", outputs)
+    load_weights(model, weights, source)
+    return notes + on_depth
 
 # %% ../../nbs/encoder/14_inference.ipynb #016390f6
 def _rounds(

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Encoder']
 
-# %% ../../nbs/encoder/23_recipe.ipynb #15707d5f
+# %% ../../nbs/encoder/23_recipe.ipynb #32e54e42
 from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from ..core.errors import UserError
 from researchkit.encoder.config import (
     PRESETS,
     TINY_WITH_VIDEO,
@@ -23,7 +24,7 @@ from researchkit.encoder.config import (
     ImportOptions,
     PredictOptions,
 )
-from .data.feed import PatchFeed
+from .data.feed import PatchFeed, moves_clips
 from .data.index import find_candidates, identity_of, open_sets, splits_of
 from .data.prepare import ReadySet, Teacher, prepare_set
 from .demo import DEMO, write_example
@@ -49,6 +50,7 @@ from .original.weights import import_model, read_centres
 from .verbs.evaluate import evaluate
 from .verbs.explore import clip_views, write_feature_picture
 from .verbs.inspect import fed_picture, inspect_sets, neighbours_picture, show_batch
+from ..engine.feeds import Transform
 from ..engine.loader import Batch
 from ..engine.optim import ParamOptions, parameter_groups
 from ..engine.recipe import Conversion, Example, Extras, Inspection, Parts, Picture, Recipe
@@ -78,7 +80,7 @@ def _build_task(found: ReadySet, config: EncoderConfig, world: World, sparse: bo
         head.rate = rate
     return Task(head, found.classes, found.splits["train"].labels, rate, own.loss_weight)
 
-# %% ../../nbs/encoder/23_recipe.ipynb #fac6b9a7
+# %% ../../nbs/encoder/23_recipe.ipynb #76c1651b
 class Encoder(Recipe[EncoderConfig]):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
@@ -93,7 +95,10 @@ class Encoder(Recipe[EncoderConfig]):
     predicts_in_parallel = True
     contracts = {
         "model": "model(patches [B, N, values], positions [B, N, 3]) -> [B, hidden_size]",
-        "loss": "loss(targets' logits [B, slots], log-sum-exp of the negatives' logits [B, slots]) -> [B, slots]",
+        "loss": "loss(targets' logits [B, slots], log-sum-exp of the negatives' logits [B, slots]) -> [B, slots], "
+        "or a dictionary of such",
+        "transform": "transform(uint8 image [3, H, W]) -> [3, any height, any width], "
+        "and transform(uint8 clip [T, 3, H, W]) -> the same shape",
         "metrics": "metric(embeddings [B, hidden_size], labels [B, L]) -> [B]",
         "dataset": "a sequence of (uint8 image or clip, class number)",
     }
@@ -144,6 +149,13 @@ class Encoder(Recipe[EncoderConfig]):
 
     def feed(self, split: str) -> PatchFeed:
         return copy(self.feeds[split])  # the learner may replace its sampler
+
+    def check_transform(self, transform: Transform) -> None:
+        if any(one.scores for one in self.sets) and moves_clips(transform, self.config.video_size):
+            raise UserError(
+                "it would move a clip's pixels away from the patches that the codec chose; "
+                "give --codec-ratio 0, or have it move only images, which have three axes"
+            )
 
     def identity(self) -> dict[str, dict[str, Any]]:
         return {split: identity_of(self.sets, split) for split in ("train", "val")}
@@ -201,8 +213,9 @@ class Encoder(Recipe[EncoderConfig]):
     def preview(self, model: Any) -> dict[str, Picture]:
         size = self.config.micro_batch_size or max(self.config.batch_size // self.world.size, 1)
         pictures = {}
+        fed = cast(PatchFeed, self.training_feed())
         for one in self.sets:
-            pictures[f"fed_{one.name}"] = fed_picture(self.feeds["train"], one.name)
+            pictures[f"fed_{one.name}"] = fed_picture(fed, one.name)
             pictures[f"neighbours_{one.name}"] = neighbours_picture(model, self.feeds["val"], one.name, size)
         return {name: picture for name, picture in pictures.items() if picture is not None}
 

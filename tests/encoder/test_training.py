@@ -169,3 +169,20 @@ def test_own_network_loss_and_data(small, tmp_path):
     parts = {"model": MeanColour(147, 32), "loss": lambda targets, negatives: (negatives - targets + 1).relu()}
     learn = rk.learner("encoder", config=small[1], dataset=items, out=tmp_path, steps=10, **parts).run()
     assert losses(tmp_path)[1] > losses(tmp_path)[10] == 0 and learn.predict(items[0][0]).shape == (1, 32)
+
+
+def test_a_transform_may_resize_images_and_move_only_clips_without_codec_input(example, small):
+    def first_batch(**settings):
+        learn = rk.learner("encoder", config=small[1], data=example.data, **settings)
+        return learn.dls.train.one_batch().micro_batches[0]
+
+    def mirrored(pixels):
+        return pixels.flip(-1)
+
+    with pytest.raises(rk.UserError, match="patches that the codec chose"):
+        first_batch(transform=mirrored)
+    frames = {"codec_ratio": 0, "frames_ratio": 1}
+    plain, turned = (first_batch(**frames, transform=one)["videos/frames"]["patches"] for one in (None, mirrored))
+    assert torch.equal(turned.unflatten(1, (-1, 2)).flip(2, -1).flatten(1, 2), plain)  # two patches to a row
+    corner = first_batch(transform=lambda pixels: pixels[:, :1, :1] if pixels.ndim == 3 else pixels)
+    assert not corner["images"]["patches"].float().std((1, 3, 4)).any()
