@@ -192,14 +192,7 @@ def test_clips_real_weights_match_open_clip(clip_file, tmp_path, way):
 
 @pytest.mark.slow
 def test_twenty_steps_from_clip_lower_the_loss(clip_file, shared, tmp_path):
-    settings = {
-        "steps": 20,
-        "batch_size": 4,
-        "image_size": 224,
-        "log_every": 1,
-        "max_val_batches": 0,
-        "out": tmp_path,
-    }
+    settings = {"steps": 20, "batch_size": 4, "log_every": 1, "max_val_batches": 0, "out": tmp_path}
     rk.learner("grasp", preset="crog", data=shared / "data/grasp/grasp_tools", **settings).run()
     losses = list(column(tmp_path, "loss").values())
     print(f"losses: {[round(loss, 2) for loss in losses]}")
