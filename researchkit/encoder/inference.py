@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['describe', 'tokens_of', 'Embedder', 'stacked_features', 'inherited_settings', 'start_from', 'write_features',
-           'trained_size', 'export_extras']
+           'write_nearest', 'trained_size', 'export_extras']
 
-# %% ../../nbs/encoder/14_inference.ipynb #945c04a5
+# %% ../../nbs/encoder/14_inference.ipynb #c2853101
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..core.errors import Unreadable, UserError, unknown_name
 from ..core.files import atomic_file, write_json
@@ -28,7 +29,7 @@ from ..core.progress import reporting
 from .config import EncoderConfig, NetworkSettings, PredictOptions
 from .data.readers import MEDIA_SUFFIXES, as_pixels
 from .model.codec import ArrayVideo, Inputs, codec_tokens, frame_tokens, image_tokens
-from .model.network import MEAN, STD, ViT, ViTConfig
+from .model.network import ViT, ViTConfig
 from .model.patches import Tokens, normalized
 from ..engine.recipe import Extras
 from ..engine.runtime.distributed import World
@@ -66,7 +67,7 @@ def tokens_of(medium: Any, inputs: Inputs, video_input: str) -> Tokens:
         return of_video(ArrayVideo(pixels), inputs)
     return image_tokens(Image.fromarray(pixels), inputs)
 
-# %% ../../nbs/encoder/14_inference.ipynb #0fc27478
+# %% ../../nbs/encoder/14_inference.ipynb #36f214fa
 class Embedder(nn.Module):
     """Images and videos to vectors."""
 
@@ -76,23 +77,28 @@ class Embedder(nn.Module):
         self.inputs = Inputs().updated(description["inputs"])
         self.network = ViT(ViTConfig.of(description["network"])) if network is None else network
 
-    def forward(self, patches: Tensor, positions: Tensor) -> Tensor:
-        return self.features(patches, positions)[1]
+    def forward(self, patches: Tensor, positions: Tensor, grids: Tensor | None = None) -> Tensor:
+        return self.features(patches, positions, grids=grids)[1]
 
     def features(
-        self, patches: Tensor, positions: Tensor, layer: int | None = None
+        self, patches: Tensor, positions: Tensor, layer: int | None = None, grids: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The features of each patch [B, N, D], if the network has any, and the pooled ones [B, D]."""
+        config = ViTConfig.of(self.description["network"])
+        colours = [config.image_mean, config.image_std]
+        if config.position_table:  # in float32, as its source's image processor has them
+            colours = np.array(colours, np.float32).tolist()
+        values = normalized(patches, *colours)
         if not isinstance(self.network, ViT):
             if layer is not None:
                 raise UserError("a network of your own has no layers to choose from")
-            return None, self.network(normalized(patches), positions)
+            return None, self.network(values, positions)
         depth = self.network.config.num_hidden_layers
         if layer is not None and not -depth - 1 <= layer <= depth:
             raise UserError(
                 f"there is no layer {layer}; the model has {depth} blocks, so give {-depth - 1} to {depth}"
             )
-        tokens, pooled, states = self.network.encode(normalized(patches), positions, layer is not None)
+        tokens, pooled, states = self.network.encode(values, positions, layer is not None, grids=grids)
         if states and layer is not None:
             tokens = states[layer]
             pooled = None
@@ -114,7 +120,8 @@ class Embedder(nn.Module):
             places = [place for place, tokens in enumerate(batch) if len(tokens.patches) == length]
             patches = torch.from_numpy(np.stack([batch[place].patches for place in places]))
             positions = torch.from_numpy(np.stack([batch[place].positions for place in places]))
-            tokens, pooled = self.features(patches.to(device), positions.to(device), layer)
+            grids = torch.tensor([batch[place].grid for place in places], device=device)
+            tokens, pooled = self.features(patches.to(device), positions.to(device), layer, grids)
             for row, place in enumerate(places):
                 found[place] = (None if tokens is None else tokens[row].float().cpu(), pooled[row].float().cpu())
         return [found[place] for place in range(len(batch))]
@@ -153,11 +160,11 @@ def stacked_features(encoded: Iterable[tuple[Tensor | None, Tensor]], features: 
         raise UserError("images and videos have different numbers of patches; encode them separately")
     return np.stack(rows)
 
-# %% ../../nbs/encoder/14_inference.ipynb #278977d5
+# %% ../../nbs/encoder/14_inference.ipynb #26ba7988
 def inherited_settings(description: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a model's weights depend on."""
     known = {*NetworkSettings.hints(), "patch_size", "grey"}
-    network = {name: value for name, value in description["network"].items() if name in known}
+    network = {name: value for name, value in asdict(ViTConfig.of(description["network"])).items() if name in known}
     return network | {"clip_frames": description["inputs"]["clip_frames"]}
 
 # %% ../../nbs/encoder/14_inference.ipynb #d57c448a
@@ -183,6 +190,14 @@ def start_from(
     weights, on_depth = fit_depth({**fresh, **tensors}, model.state_dict(), r"encoder\.layers", outputs)
     load_weights(model, weights, source)
     return notes + on_depth
+
+# %% ../../nbs/encoder/14_inference.ipynb #ddd9551b
+def _media(arguments: Sequence[Path]) -> list[tuple[Path, bool]]:
+    if not arguments:
+        raise UserError("name the files to encode, after MODEL")
+    if not (files := files_in(arguments, MEDIA_SUFFIXES)):
+        raise UserError(f"{arguments[0]} holds no images or videos")
+    return files
 
 # %% ../../nbs/encoder/14_inference.ipynb #016390f6
 def _rounds(
@@ -223,15 +238,12 @@ def _write_header(file: BinaryIO, shape: tuple[int, ...]) -> None:
 def _is_table(path: Path) -> bool:
     return first_bytes(path, 12) == b"row,file\r\n0,"
 
-# %% ../../nbs/encoder/14_inference.ipynb #16269f45
+# %% ../../nbs/encoder/14_inference.ipynb #2d2e562e
 def write_features(model: Embedder, options: PredictOptions, out: Path, world: World) -> dict[str, Any]:
     """Write `out`, and return facts about it. All processes call this together."""
     if out.suffix != ".npy":
         raise UserError(f"{out}: features are written as a NumPy array; give a name that ends in .npy or .png")
-    if not options.files:
-        raise UserError("name the files to encode, after MODEL")
-    if not (files := files_in(options.files, MEDIA_SUFFIXES)):
-        raise UserError(f"{options.files[0]} holds no images or videos")
+    files = _media(options.files)
     table = out.with_suffix(".files.csv")
     needs_table = not all(named for _, named in files)
     inputs = [path for path, _ in files]
@@ -266,6 +278,38 @@ def write_features(model: Embedder, options: PredictOptions, out: Path, world: W
         facts |= {"files": str(table), "skipped": skipped}
     return facts
 
+# %% ../../nbs/encoder/14_inference.ipynb #e987e8c1
+def write_nearest(model: Embedder, options: PredictOptions, out: Path, world: World) -> dict[str, Any]:
+    """Write a table of each file's most similar files. All processes call this together."""
+    if not options.nearest or options.features != "pooled":
+        raise UserError("a search compares pooled features; give --nearest K, and no --features")
+    asked, searched = _media(options.files), _media(options.among or options.files)
+    world.on_main(lambda: Output(out, [path for path, _ in asked + searched], [".csv"]))
+    distinct = {path.resolve(): (path, named) for path, named in searched + asked}
+    results = {path.resolve(): result for path, result in _rounds(model, list(distinct.values()), options, world)}
+    skipped = [
+        {"path": str(distinct[key][0]), "reason": one} for key, one in results.items() if isinstance(one, str)
+    ]
+    units = {key: F.normalize(torch.tensor(one), dim=0) for key, one in results.items() if not isinstance(one, str)}
+    queries, bank = (
+        {key: path for path, _ in some if (key := path.resolve()) in units} for some in (asked, searched)
+    )
+    if not queries or not bank:
+        raise UserError(f"no file could be read; {skipped[0]['path']}: {skipped[0]['reason']}")
+    keys = list(bank)
+    vectors = torch.stack([units[key] for key in keys])
+    rows = []
+    for key, path in queries.items():
+        cosines, places = (vectors.double() @ units[key].double()).topk(min(options.nearest + 1, len(keys)))
+        found = [
+            (bank[keys[place]], round(cosine, 4))
+            for place, cosine in zip(places.tolist(), cosines.tolist(), strict=True)
+            if keys[place] != key
+        ]
+        rows += [(path, rank, *pair) for rank, pair in enumerate(found[: options.nearest], 1)]
+    world.on_main(lambda: write_table(out, ["file", "rank", "neighbour", "cosine"], rows))
+    return {"nearest": str(out), "files": len(queries), "among": len(bank), "skipped": skipped}
+
 # %% ../../nbs/encoder/14_inference.ipynb #0c04f6a7
 def trained_size(description: Mapping[str, Any]) -> tuple[int, int]:
     """Height and width of the pictures that a model knows: its images, or else its frames."""
@@ -273,7 +317,7 @@ def trained_size(description: Mapping[str, Any]) -> tuple[int, int]:
     sides = [inputs["video_size"]] if description.get("only_video") else inputs["image_size"]
     return sides[0], sides[-1]
 
-# %% ../../nbs/encoder/14_inference.ipynb #3c26f1fd
+# %% ../../nbs/encoder/14_inference.ipynb #a6714e4f
 def _processor(description: Mapping[str, Any]) -> dict[str, Any] | None:
     inputs = description["inputs"]
     height, width = trained_size(description)
@@ -284,7 +328,9 @@ def _processor(description: Mapping[str, Any]) -> dict[str, Any] | None:
     size = {"height": height, "width": width}
     squashed = description.get("only_video") and inputs["video_fit"] == "squash"
     geometry = {"size": size if squashed else {"shortest_edge": height}, "crop_size": size, "resample": 3}
-    return {"image_processor_type": "CLIPImageProcessor", **geometry, "image_mean": MEAN, "image_std": STD}
+    network = ViTConfig.of(description["network"])
+    colours = {"image_mean": network.image_mean, "image_std": network.image_std}
+    return {"image_processor_type": "CLIPImageProcessor", **geometry, **colours}
 
 # %% ../../nbs/encoder/14_inference.ipynb #c7b00513
 def _code_writers() -> dict[str, Callable[[Path], object]]:

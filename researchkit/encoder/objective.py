@@ -75,22 +75,22 @@ def active_classes(task: Task, rows: Indices, seed: int, step: int, name: str) -
     active[positives[(positives >= owned.start) & (positives < owned.stop)] - owned.start] = True
     return active
 
-# %% ../../nbs/encoder/15_objective.ipynb #123510bd
+# %% ../../nbs/encoder/15_objective.ipynb #f6f49c70
 def _embed(model: nn.Module, micro_batch: MicroBatch, passes: int) -> dict[str, Tensor]:
     """The embeddings [rows, D] of each part, from at least `passes` calls of the model."""
+    first, some = next(iter(micro_batch.items()))
+    keys = [key for key in ("patches", "positions", "grids") if key in some]  # grids only for a position table
     alike = defaultdict(list)
     for name, part in micro_batch.items():
         alike[part["patches"].shape[1]].append(name)
     embeddings: dict[str, Tensor] = {}
     for names in alike.values():
         parts = [micro_batch[name] for name in names]
-        patches = torch.cat([part["patches"] for part in parts])
-        positions = torch.cat([part["positions"] for part in parts])
+        inputs = [torch.cat([part[key] for part in parts]) for key in keys]
         sizes = [len(part["labels"]) for part in parts]
-        embeddings |= zip(names, model(patches, positions).split(sizes), strict=True)
-    name, part = next(iter(micro_batch.items()))
+        embeddings |= zip(names, model(*inputs).split(sizes), strict=True)
     for _ in range(passes - len(alike)):  # under FSDP, a pass that one process makes must be made by all
-        embeddings[name] = embeddings[name] + 0 * model(part["patches"][:1], part["positions"][:1])
+        embeddings[first] = embeddings[first] + 0 * model(*(some[key][:1] for key in keys))
     return embeddings
 
 # %% ../../nbs/encoder/15_objective.ipynb #42bb481d

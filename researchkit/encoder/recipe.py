@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Encoder']
 
-# %% ../../nbs/encoder/23_recipe.ipynb #32e54e42
+# %% ../../nbs/encoder/23_recipe.ipynb #171183ff
 from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError
 from researchkit.encoder.config import (
     PRESETS,
-    TINY_WITH_VIDEO,
+    WITH_VIDEO,
     EncoderConfig,
     EvalOptions,
     ImportOptions,
@@ -35,6 +35,7 @@ from researchkit.encoder.inference import (
     inherited_settings,
     start_from,
     write_features,
+    write_nearest,
 )
 from researchkit.encoder.model.heads import (
     Margin,
@@ -47,7 +48,7 @@ from researchkit.encoder.model.heads import (
 from .objective import EncoderObjective, Task, capped_slot_loss, slot_loss
 from .original.options import ONEVISION
 from .original.weights import import_model, read_centres
-from .verbs.evaluate import evaluate
+from .verbs.evaluate import Baseline, evaluate
 from .verbs.explore import clip_views, write_feature_picture
 from .verbs.inspect import fed_picture, inspect_sets, neighbours_picture, show_batch
 from ..engine.feeds import Transform
@@ -80,7 +81,7 @@ def _build_task(found: ReadySet, config: EncoderConfig, world: World, sparse: bo
         head.rate = rate
     return Task(head, found.classes, found.splits["train"].labels, rate, own.loss_weight)
 
-# %% ../../nbs/encoder/23_recipe.ipynb #76c1651b
+# %% ../../nbs/encoder/23_recipe.ipynb #5ad8d555
 class Encoder(Recipe[EncoderConfig]):
     """An image and video ViT, trained by cluster discrimination on patches that the codec chooses."""
 
@@ -114,11 +115,11 @@ class Encoder(Recipe[EncoderConfig]):
     def settings_for_data(cls, config: EncoderConfig, parts: Parts) -> dict[str, Any]:
         sizes = [entry.batch_size or 0 for entry in config.datasets]
         suited: dict[str, Any] = {"batch_size": sum(sizes)} if sizes and all(sizes) else {}
-        if config.preset == "tiny":
+        if config.preset in WITH_VIDEO:
             for entry in find_candidates(config, World(), parts.dataset):
                 # A lone clip among images is left out.
                 if any(one.is_video and (len(entry) == 1 or one.listing.is_video.sum() > 1) for one in entry):
-                    return TINY_WITH_VIDEO | suited
+                    return WITH_VIDEO[config.preset] | suited
         return suited
 
     @cached_property
@@ -193,6 +194,8 @@ class Encoder(Recipe[EncoderConfig]):
 
     def unused_settings(self) -> dict[str, str]:
         needs = super().unused_settings()
+        if not self.config.position_table:
+            needs["table_antialias"] = "--position-table"
         if all(one.classes for one in self.found) and self.config.teacher != "pixels":  # which asks for no teacher
             names = "teacher", "teacher_size", "nearest_centres"
             needs |= dict.fromkeys(names, "--labels clusters, since the data has labels of its own")
@@ -224,11 +227,17 @@ class Encoder(Recipe[EncoderConfig]):
     @classmethod
     def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
         write = write_feature_picture if out.suffix.lower() == ".png" else write_features
+        if options.nearest or options.among:
+            write = write_nearest
         return write(model, options, out, join_world(next(model.parameters()).device.type))
 
     @classmethod
     def evaluate(cls, model: Any, options: EvalOptions, world: World) -> dict[str, Any]:
         return evaluate(model, options, world)
+
+    @classmethod
+    def baseline(cls, name: Path) -> Baseline:
+        return Baseline(str(name))
 
     @classmethod
     def import_model(cls, file: Path, options: ImportOptions) -> Conversion:

@@ -66,7 +66,7 @@ def _supply_marker(model: Any, weights: dict[str, Tensor], prefix: str, *_: Any)
             "('reference' for imported weights) and grey=False (or True)"
         )
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #d63f24d4
+# %% ../../nbs/encoder/21_timm_models.ipynb #ae78da2f
 class TimmEncoder(nn.Module):
     """OneVision-Encoder, with an optional linear classifier."""
 
@@ -87,7 +87,7 @@ class TimmEncoder(nn.Module):
             }
             for number in range(config.num_hidden_layers)
         ]
-        self.num_prefix_tokens = 0
+        self.num_prefix_tokens = 1 if config.position_table else 0
         self.global_pool = global_pool
         self.reset_classifier(num_classes)
 
@@ -107,7 +107,7 @@ class TimmEncoder(nn.Module):
         self.network.config = replace(self.network.config, **trained)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """Put a new classifier on top. Pooling is by attention (map), the mean (avg), or none."""
+        """Put a new classifier on top. Pooling is the network's own (map), the mean (avg), or none."""
         self.num_classes = num_classes
         if global_pool is not None:
             self.global_pool = global_pool
@@ -121,12 +121,16 @@ class TimmEncoder(nn.Module):
 
     def forward_features(self, x: Tensor, **placement: Tensor) -> Tensor:
         """The tokens of images or clips; `placement` is `visible_indices` or `patch_positions`."""
-        tokens: Tensor = self.network(x, pool=False, **placement).last_hidden_state
-        return tokens
+        tokens, pooled, _ = self.network(x, pool=False, **placement)
+        return cast(Tensor, torch.cat([pooled[:, None], tokens], 1) if self.num_prefix_tokens else tokens)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        if self.global_pool:
-            x = self.network.head(x) if self.global_pool == "map" and self.network.head else x.mean(1)
+        if self.global_pool == "map" and self.network.head:
+            x = self.network.head(x)
+        elif self.global_pool == "map" and self.num_prefix_tokens:
+            x = x[:, 0]
+        elif self.global_pool:
+            x = x[:, self.num_prefix_tokens :].mean(1)
         return x if pre_logits else self.head(x)
 
     def forward(self, x: Tensor, **placement: Tensor) -> Tensor:
@@ -191,7 +195,7 @@ def _register(size: str) -> None:
 for _size in SIZES:
     _register(_size)
 
-# %% ../../nbs/encoder/21_timm_models.ipynb #c2c3156a
+# %% ../../nbs/encoder/21_timm_models.ipynb #06a1da9b
 def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmEncoder:
     """A run or a model folder as a timm model, with a new classifier if `num_classes` is given."""
     from timm import create_model
@@ -202,9 +206,8 @@ def load_timm_model(path: str | os.PathLike[str], num_classes: int = 0) -> TimmE
     network = asdict(ViTConfig.of(stored.description["network"]))
     sides = trained_size(stored.description)
     size = min(SIZES, key=lambda name: abs(SIZES[name].hidden_size - network["hidden_size"]))
-    model: Any = create_model(
-        f"ov_encoder_{size}", pretrained_cfg_overlay={"input_size": (3, sides[0], sides[-1])}, **network
-    )
+    data = {"input_size": (3, sides[0], sides[-1]), "mean": network["image_mean"], "std": network["image_std"]}
+    model: Any = create_model(f"ov_encoder_{size}", pretrained_cfg_overlay=data, **network)
     load_weights(model, stored.tensors | {"_extra_state": _marker(network)}, path)
     model.reset_classifier(num_classes)
     return cast(TimmEncoder, model.eval())

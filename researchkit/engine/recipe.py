@@ -109,7 +109,7 @@ class Example:
     predict_flags: tuple[str, ...] = ()  # for the `predict` verb, apart from the model and `--out`
     predict_out: str = "prediction"  # a fitting name for `--out`
 
-# %% ../../nbs/engine/11_recipe.ipynb #c445bb31
+# %% ../../nbs/engine/11_recipe.ipynb #ed684d4d
 @dataclass(frozen=True)
 class Conversion:
     """Another project's weights, as a model of ours."""
@@ -120,6 +120,7 @@ class Conversion:
     notes: list[str]  # what had to be assumed
     files: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)  # writers of more files, by name
     licence: str | None = None  # of the original's weights, where that is known
+    preset: str | None = None  # to train on with; by default the one that is nearest in shape
 
 # %% ../../nbs/engine/11_recipe.ipynb #0a3f0828
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class FrozenComponent(NamedTuple):
 # %% ../../nbs/engine/11_recipe.ipynb #37197d3a
 _C = TypeVar("_C", bound=TrainConfig)
 
-# %% ../../nbs/engine/11_recipe.ipynb #08bc7fb1
+# %% ../../nbs/engine/11_recipe.ipynb #5ad49c00
 class Recipe(ABC, Generic[_C]):
     """A method, bound to a config and its data."""
 
@@ -189,6 +190,11 @@ class Recipe(ABC, Generic[_C]):
     def evaluate(cls, model: nn.Module, options: Any, world: World) -> dict[str, Any]:
         """Carry out the `eval` verb. All processes call this together."""
         raise cls._lacks("eval")
+
+    @classmethod
+    def baseline(cls, name: Path) -> nn.Module | None:
+        """Another library's model, in a folder or on the Hub, if `evaluate` can score it as it is."""
+        return None
 
     @classmethod
     def import_model(cls, file: Path, options: Any) -> Conversion:

@@ -189,7 +189,7 @@ def moves_clips(transform: Transform, side: int) -> bool:
 
     return Transform(of_tall).moves_pixels((2 * side, side))
 
-# %% ../../../nbs/encoder/data/12_feed.ipynb #cc66b2b8
+# %% ../../../nbs/encoder/data/12_feed.ipynb #a2b56ca0
 class PatchFeed(Feed):
     """Loads the rows of one split of all data sets."""
 
@@ -249,7 +249,11 @@ class PatchFeed(Feed):
         found = self.sets[name]
         tokens = tinted(self._video(found, mode, row), self.config) if mode else self._image(found, row)
         labels = _shuffled(found.splits[self.split].labels[row.index], row, self.config.label_slots)
-        return {**tokens._asdict(), "labels": labels}
+        return self._sample(tokens, labels)
+
+    def _sample(self, tokens: Tokens, labels: Indices) -> Sample:
+        sample = {"patches": tokens.patches, "positions": tokens.positions, "labels": labels}
+        return sample | {"grids": np.array(tokens.grid)} if self.config.position_table else sample
 
     def name_of(self, part: str, index: int) -> str:
         return self.sets[part.partition("/")[0]].splits[self.split].where(index)
@@ -264,11 +268,9 @@ class PatchFeed(Feed):
             count = self._frame_count(row) * config.clip_grid[1] ** 2
         else:
             count = math.prod(config.image_shape) // size**2
-        return {
-            "patches": np.full((count, 1 if config.grey else 3, size, size), 128, np.uint8),
-            "positions": np.zeros((count, 3), np.int16),
-            "labels": np.full(self.sets[name].splits[self.split].labels.shape[1], -1),
-        }
+        patches = np.full((count, 1 if config.grey else 3, size, size), 128, np.uint8)
+        labels = np.full(self.sets[name].splits[self.split].labels.shape[1], -1)
+        return self._sample(Tokens(patches, np.zeros((count, 3), np.int16), (1, 1)), labels)
 
     def counts(self, row: Row, sample: Sample) -> dict[str, float]:
         return {f"{row.part.partition('/')[0]}/rows": 1}

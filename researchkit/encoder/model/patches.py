@@ -22,7 +22,7 @@ from torch.nn import functional as F
 
 from .network import LUMA, MEAN, STD
 
-# %% ../../../nbs/encoder/model/03_patches.ipynb #f6861770
+# %% ../../../nbs/encoder/model/03_patches.ipynb #b6661ad8
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 
@@ -32,8 +32,9 @@ class Tokens(NamedTuple):
 
     patches: Pixels  # [N, channels, p, p]; grey has one channel
     positions: NDArray[np.int16]  # [N, 3]: frame, row, column
+    grid: tuple[int, int] = (0, 0)  # the rows and columns of a whole frame, for a network with a position table
 
-# %% ../../../nbs/encoder/model/03_patches.ipynb #fe47aa7c
+# %% ../../../nbs/encoder/model/03_patches.ipynb #eec363c4
 def cut(
     frames: Pixels,  # [T, H, W, channels]
     size: int,  # of a patch
@@ -47,7 +48,7 @@ def cut(
     patches = frames.reshape(count, grid[1], size, grid[2], size, channels)[t, h, :, w]
     if times is not None:
         places[0] = np.asarray(times)[t]
-    return Tokens(np.ascontiguousarray(patches.transpose(0, 3, 1, 2)), places.T.astype(np.int16))
+    return Tokens(np.ascontiguousarray(patches.transpose(0, 3, 1, 2)), places.T.astype(np.int16), grid[1:])
 
 # %% ../../../nbs/encoder/model/03_patches.ipynb #8916c647
 def frames_holding(indices: Indices, per_frame: int) -> tuple[Indices, Indices]:
@@ -61,11 +62,11 @@ def greyed(tokens: Tokens) -> Tokens:
     luma = np.einsum("nchw,c->nhw", tokens.patches, np.array(LUMA, np.float32))
     return tokens._replace(patches=np.rint(luma[:, None]).astype(np.uint8))
 
-# %% ../../../nbs/encoder/model/03_patches.ipynb #14f42e76
-def normalized(patches: Tensor) -> Tensor:
+# %% ../../../nbs/encoder/model/03_patches.ipynb #24154439
+def normalized(patches: Tensor, means: Sequence[float] = MEAN, stds: Sequence[float] = STD) -> Tensor:
     """uint8 [..., 1 or 3, p, p] as float32 [..., 3·p²]."""
     planes = patches.flatten(-2).expand(*patches.shape[:-3], 3, -1).unbind(-2)
-    return torch.cat([(x - 255 * mean) / (255 * std) for x, mean, std in zip(planes, MEAN, STD, strict=True)], -1)
+    return torch.cat([(x - 255 * mean) / (255 * std) for x, mean, std in zip(planes, means, stds, strict=True)], -1)
 
 # %% ../../../nbs/encoder/model/03_patches.ipynb #bed41e61
 def clip_frames(length: int, count: int) -> Indices:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'download', 'check_repository', 'upload', 'StoredModel', 'with_entry', 'stored_step', 'model_in',
-           'open_model', 'load', 'model_files', 'Original', 'find_original', 'open_start']
+           'open_model', 'load', 'model_files', 'Original', 'find_original', 'is_foreign', 'open_start']
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #3257b40d
 import glob
@@ -307,7 +307,7 @@ def model_files(path: Path) -> Iterator[Path]:
         for companion in record.get("companions", ()):
             yield from (folder / companion).glob("*")
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #11ee47a6
+# %% ../../../nbs/engine/runs/15_models.ipynb #170a8797
 class Original(NamedTuple):
     """Another project's weights, on this machine."""
 
@@ -318,7 +318,9 @@ class Original(NamedTuple):
     def converted(self, recipe: RecipeClass, found: Conversion) -> StoredModel:
         """The model that `recipe` made of them."""
         lineage = [{"how": "imported", "source": self.name, "licence": self.licence or found.licence}]
-        return StoredModel(recipe.name, found.description, found.tensors, 0, found.weights, lineage=lineage)
+        return StoredModel(
+            recipe.name, found.description, found.tensors, 0, found.weights, lineage=lineage, preset=found.preset
+        )
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #e5ad18aa
 def _stated_licence(card: Path) -> str | None:
@@ -334,19 +336,21 @@ def find_original(recipe: RecipeClass, path: Path) -> Original:
     found = fetch_weights(str(path), recipe.weight_files, recipe.side_files)
     return Original(found.file, found.name, _stated_licence(found.card))
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #6a3763a4
-def _is_original(path: Path) -> bool:
+# %% ../../../nbs/engine/runs/15_models.ipynb #3f33acb8
+def is_foreign(path: Path) -> bool:
+    """Whether a path or a hub name stands for another project's weights."""
     if is_hub_name(path):
         return download(str(path)) is None
     if path.is_file():
         return not _is_ours(path.parent)
     config = path / "config.json"
-    return config.is_file() and b'"model_type"' in config.read_bytes() and not _is_ours(path)
+    marks = b'"model_type"', b'"architecture"'  # of transformers and of timm
+    return config.is_file() and any(mark in config.read_bytes() for mark in marks) and not _is_ours(path)
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #cf351084
+# %% ../../../nbs/engine/runs/15_models.ipynb #8d728465
 def open_start(recipe: RecipeClass, path: Path) -> tuple[StoredModel, list[str]]:
     """The model that a run starts from, and notes on its import."""
-    if _is_original(path):
+    if is_foreign(path):
         original = find_original(recipe, path)
         found = recipe.import_model(original.path, recipe.import_options())
         heading = f"imported {original.name} with the default options; to choose others, run import first"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_of', 'split_for_eval', 'Selection', 'eval_rows', 'map_samples', 'Scores', 'run_eval', 'evaluate_model']
 
-# %% ../../../nbs/engine/verbs/33_evaluate.ipynb #7b000ee5
+# %% ../../../nbs/engine/verbs/33_evaluate.ipynb #db0fefa8
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from ...core.config import Settings
 from ...core.errors import Unreadable, UserError
 from ...core.progress import tracked
 from ..recipe import RecipeClass
-from ..runs.models import model_files, open_model
+from ..runs.models import is_foreign, model_files, open_model
 from ..runs.scores import record_evaluation, run_of
 from ..runs.trained import TrainingRecord, presumably_trained, record_at, training_note
 from ..runtime.distributed import World, autocast, join_world
@@ -214,7 +214,7 @@ def _check_outputs(options: Settings, model: Path) -> None:
     if len(set(outputs.values())) < len(outputs):
         raise UserError(f"{' and '.join(outputs)} must name different files")
 
-# %% ../../../nbs/engine/verbs/33_evaluate.ipynb #d3fa538e
+# %% ../../../nbs/engine/verbs/33_evaluate.ipynb #59b77abb
 def evaluate_model(
     recipe: RecipeClass,
     path: Path,  # a run folder, a checkpoint, a model folder or a hub name
@@ -228,12 +228,18 @@ def evaluate_model(
     """The recipe's scores of a stored model. All processes call this together."""
     _check_outputs(options, path)
     world = join_world(device)
-    stored = open_model(path, checkpoint, weights)
-    model: Any = stored.build(path, recipe, trust_code=trust_code).to(world.device)
-    version = stored.report.get("settings", {}).get("reader_version", 1)
-    model.training_record = record_at(path) or TrainingRecord(reader_version=version)
+    model: Any = recipe.baseline(path) if not path.is_file() and is_foreign(path) else None
+    origin = {"step": 0, "weights": "raw"}
+    if model is None:
+        stored = open_model(path, checkpoint, weights)
+        model = stored.build(path, recipe, trust_code=trust_code)
+        version = stored.report.get("settings", {}).get("reader_version", 1)
+        model.training_record = record_at(path) or TrainingRecord(reader_version=version)
+        origin = {"step": stored.step, "weights": stored.weights}
+    elif checkpoint != "last" or weights == "ema":
+        raise UserError(f"{path} has one set of weights; leave out --checkpoint and --weights")
     with autocast(precision, world.device):
-        facts = recipe.evaluate(model, options, world) | {"step": stored.step, "weights": stored.weights}
+        facts = recipe.evaluate(model.to(world.device), options, world) | origin
     facts.setdefault("notes", ["overlap with the training data was not checked, as the recipe does not say"])
     if world.is_main and (run := run_of(path)):
         try:

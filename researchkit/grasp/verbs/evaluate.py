@@ -91,24 +91,24 @@ def new_wordings(labels: LabelIndex, wordings: Sequence[str]) -> list[str]:
         raise UserError("the data has sentences in each of those wordings; give others with --wordings")
     return new
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #dec57fc2
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #abe20166
 def reworded(labels: LabelIndex, wordings: Sequence[str], seed: int) -> LabelIndex:
     """The same samples, each of which asks for its category in one of the `wordings`."""
 
     def label_of(source: Source, row: int) -> Label:
-        wording = wordings[keyed_rng(seed, "wording", row).integers(len(wordings))]
+        wording = wordings[int(keyed_rng(seed, "wording", row).integers(len(wordings)))]
         return replace(source.label(row), sentence=wording.replace("{}", source.entries[row].category))
 
     sources = [replace(source, label=partial(label_of, source)) for source in labels.sources]
     return LabelIndex(sources, labels.skipped, labels.backgrounds, labels.paths)
 
-# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #851c752c
+# %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #400cac62
 def _named_by_category(labels: LabelIndex, rows: Indices) -> Indices:
     scenes = labels.numbered("scenes")
     alone = (np.bincount(scenes)[scenes] == 1) & (labels.numbered("categories") > 0)
     if not alone[rows].any():
         raise UserError("other wordings need photos of one object, with its category, and this split has none")
-    return rows[alone[rows]]
+    return np.extract(alone[rows], rows)
 
 # %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #8eea6208
 class Result(NamedTuple):
