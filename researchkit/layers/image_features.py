@@ -73,7 +73,7 @@ def _image_models() -> dict[str, Any]:
         **towers,
     }
 
-# %% ../../nbs/layers/04_image_features.ipynb #8a2b92dc
+# %% ../../nbs/layers/04_image_features.ipynb #2cac7402
 class _TransformersEncoder(FeatureEncoder):
     def __init__(self, name: str, source: Source, config: Mapping[str, Any], image_size: int | None) -> None:
         import transformers
@@ -89,7 +89,7 @@ class _TransformersEncoder(FeatureEncoder):
         if projects:
             vision.projection_dim = whole.projection_dim  # the image half's own entry may be a mere default
         model_class = getattr(transformers, _image_models()[config["model_type"]])
-        unpooled = (
+        unpooled: dict[str, Any] = (
             {"add_pooling_layer": False} if whole.model_type in ("vit", "deit") else {}
         )  # classifiers lack it
         model = source.load(model_class, config=vision, weights_only=True, **unpooled)

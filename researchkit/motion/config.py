@@ -27,7 +27,7 @@ from researchkit.core.config import (
 )
 from ..core.errors import MAX_MOTION_FRAMES, UserError
 from ..engine.config import TrainConfig
-from ..layers.umt5 import umt5_file
+from ..layers.text import umt5_file
 from .losses import KinematicLoss
 from .model.network import AttentionType
 from .model.sampling import Sampler
@@ -58,7 +58,7 @@ class DataSettings(Settings):
     max_length: Length | None = None  # longer clips are left out; by default they are cropped
     val_share: Share = 0.1  # of the training clips, held out when a data set lists no validation split
 
-# %% ../../nbs/motion/06_config.ipynb #d3e7718b
+# %% ../../nbs/motion/06_config.ipynb #322df5fc
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(DataSettings, TrainConfig):
     """Learn to stream motion from text, on HumanML3D, BABEL, SEED, AMASS files or your own BVH files."""
@@ -83,6 +83,7 @@ class MotionConfig(DataSettings, TrainConfig):
     text_encoder: Pretrained = "google/umt5-xxl"  # a hub name, a folder, UMT5's .pth, or `words` (no download)
     text_tokenizer: Pretrained = None  # of a .pth text encoder; by default the one beside it
     text_bf16: bool = False  # hold the text encoder in bfloat16
+    pool_text: bool = False  # give the network one vector for a sentence, as sentence-transformers models make it
     standardise_text: bool = False  # scale text features by their statistics on the training captions
 
     band: Length = 30  # frames that are being denoised at once; the latency is one fewer

@@ -6,7 +6,7 @@
 __all__ = ['INHERITED', 'IMPLIED', 'text_files', 'describe', 'SeededStream', 'check_path', 'Stream', 'timeline', 'MotionModel',
            'write_prediction']
 
-# %% ../../nbs/motion/16_inference.ipynb #2e912d56
+# %% ../../nbs/motion/16_inference.ipynb #422a0f9b
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..core.errors import MAX_MOTION_FRAMES, Unreadable, UserError, over_limit
 from ..core.randomness import keyed_rng
-from ..layers.umt5 import tokenizer_beside, umt5_file
+from ..layers.text import tokenizer_beside, umt5_file
 from ..media.outputs import Output
 from .config import DataSettings, MotionConfig, PredictOptions, SamplingOptions
 from .data.store import capture_reader, read_features
@@ -36,17 +37,17 @@ from researchkit.motion.model.sampling import (
 from .model.schedule import Flow, TimestepSchedule
 from .model.skeleton import Array
 
-# %% ../../nbs/motion/16_inference.ipynb #8771c49a
+# %% ../../nbs/motion/16_inference.ipynb #8014a7cd
 _NETWORK = ("width", "mlp_width", "heads", "depth", "time_width", "time_scale", "spatial_shape", "rope_split")
 INHERITED = (
     *_NETWORK,
     *("attention", "follow_path", "text_encoder", "text_bf16", "band", "noise_type", "prediction"),
     *("representation", "fps", "corrected", "guidance", "cross_rope", "noise_rate", "beta_range"),
-    "text_tokenizer",
+    *("text_tokenizer", "pool_text"),
 )
 # What a description that was stored without these settings means.
 IMPLIED: dict[str, Any] = {"cross_rope": False, "noise_rate": 5.0, "beta_range": (0.1, 20.0), "extra_frames": 0}
-IMPLIED |= {"spatial_shape": (1, 1), "rope_split": (1, 0, 0), "text_tokenizer": None}
+IMPLIED |= {"spatial_shape": (1, 1), "rope_split": (1, 0, 0), "text_tokenizer": None, "pool_text": False}
 
 
 def text_files(config: MotionConfig) -> dict[str, Any]:
@@ -206,7 +207,7 @@ def timeline(text: str | Sequence[str], seconds: float | Sequence[float], fps: f
     _check_length(ends[-1], fps)
     return [prompt for prompt, count in zip(texts, np.diff(ends), strict=True) for _ in range(int(count))]
 
-# %% ../../nbs/motion/16_inference.ipynb #4574fc88
+# %% ../../nbs/motion/16_inference.ipynb #2f2373e4
 class MotionModel(nn.Module):
     """The network, its statistics and its text encoder. Methods take `SamplingOptions` as keywords."""
 
@@ -262,6 +263,8 @@ class MotionModel(nn.Module):
         """The tokens [L, width] of each sentence."""
         self.check_lengths(texts)
         found = self.text_encoder.each([" ".join(text.split()) for text in texts])
+        if self.description["pool_text"]:
+            found = [F.normalize(one.float().mean(0, keepdim=True)) for one in found]
         return [(one.to(self.mean, non_blocking=True) - self.text_mean) / self.text_std for one in found]
 
     @torch.compiler.disable

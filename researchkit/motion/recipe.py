@@ -25,7 +25,7 @@ from ..engine.runtime.logs import log
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
 from ..layers.pretrained import find_model
-from ..layers.umt5 import require_file, umt5_file
+from ..layers.text import require_file, umt5_file
 from ..media.index import Skipped, Splits, subsample
 from ..media.paths import expand_paths
 from .config import PRESETS, EvalOptions, ImportOptions, MotionConfig, PredictOptions

@@ -14,7 +14,7 @@ from researchkit.core.errors import UserError
 from researchkit.grasp.model.encoders import tokenize
 from researchkit.grasp.original.weights import CLIP_FILE, CLIP_WEIGHTS
 from researchkit.grasp.tabletop import write_tabletops
-from researchkit.layers.hub import fetch_weights
+from researchkit.layers.pretrained import fetch_weights
 
 CONFIG = """
 DATA:

@@ -32,8 +32,7 @@ from .parts import network_of
 from ..runtime.checkpoints import Checkpoint, list_checkpoints, write_tensors
 from ..runtime.distributed import pick_device
 from ..state import load_weights
-from ...layers.hub import explained, fetch_weights
-from ...layers.pretrained import find_model
+from ...layers.pretrained import explained, fetch_weights, find_model
 from ...media.outputs import checksums, replacing_files, unchanged
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #391c3b58

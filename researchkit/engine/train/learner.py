@@ -85,9 +85,6 @@ def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
             raise UserError(f"it made a {type(optimizer).__name__}")
     return optimizer
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #c97c335f
-_ENDLESS = 10**15
-
 # %% ../../../nbs/engine/train/31_learner.ipynb #a63fb07a
 def _instead(name: str, advice: str) -> Callable[..., None]:
     def refuse(*_: Any, **__: Any) -> None:
@@ -95,7 +92,10 @@ def _instead(name: str, advice: str) -> Callable[..., None]:
 
     return refuse
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #3bf2491b
+# %% ../../../nbs/engine/train/31_learner.ipynb #a28c0f6e
+_ENDLESS = 10**15
+
+
 class RunLearner(StepLoop):
     """A fastai `Learner` for one run of a recipe. It starts from the run's newest checkpoint."""
 

@@ -22,7 +22,7 @@ from ...engine.state import fit_depth, load_weights, section
 from ..config import Architecture, ImportOptions, check_architecture
 from ..inference import Detector
 from ..model.network import OUTPUTS
-from ...layers.hub import fetch_weights
+from ...layers.pretrained import fetch_weights
 from ...media.weights import read_weights, strip_wrappers
 
 # %% ../../../nbs/grasp/original/20_weights.ipynb #b17d7ac2

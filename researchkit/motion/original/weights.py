@@ -18,7 +18,7 @@ from torch import Tensor
 from ...core.errors import UserError
 from ...engine.recipe import Conversion
 from ...engine.state import fit_depth, load_weights
-from ...layers.umt5 import require_file, umt5_file
+from ...layers.text import require_file, umt5_file
 from ...media.weights import read_weights
 from ..config import PRESETS, ImportOptions, MotionConfig
 from ..data.readers import read_array, read_rest
