@@ -147,7 +147,7 @@ def item_of(dataset: Any, index: int) -> Any:
     with seeded_globals(keyed_seed(seed, "item", place=index)):
         return dataset[index]
 
-# %% ../../nbs/engine/05_feeds.ipynb #e76bf6ef
+# %% ../../nbs/engine/05_feeds.ipynb #b5dae782
 @dataclass(frozen=True)
 class Transform:
     """A user's function of a training sample."""
@@ -189,7 +189,7 @@ class Transform:
         plain[:, -1, : width // 2] = 0  # with black and white present, stretching the contrast changes little
         plain[:, -1, width // 2 :] = 255
         marked = plain.clone()
-        top, left = height // 8, width // 3
+        top, left = height // 8, width // 4
         marked[:, top : top + 4, left : left + 4] = 160
         for seed in range(32):
             change = (self._call(marked, seed).float() - self._call(plain, seed).float()).abs()

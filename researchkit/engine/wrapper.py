@@ -97,20 +97,22 @@ def shaped(what: str, value: Any, shape: Sequence[int]) -> Tensor:
         raise UserError(f"{what} {found}, where a tensor of shape {list(shape)} was expected")
     return value
 
-# %% ../../nbs/engine/07_wrapper.ipynb #340f3a1a
+# %% ../../nbs/engine/07_wrapper.ipynb #437b315f
 _LOGGED = ("loss", "step", "lr", "epoch", "grad_norm")
 
 
 def named_losses(losses: Any, name: str) -> Mapping[str, Any]:
-    """The terms that a loss returned; a lone one is called `name`."""
+    """The terms that a loss returned; a lone one, or one under `loss`, is called `name`."""
     if not isinstance(losses, Mapping):
         return {name: losses}
     if not losses:
         raise UserError("the loss returned no terms")
     for key in losses:
+        if key == "loss" and (name == key or name not in losses):  # that is the sum's name
+            continue
         if key in _LOGGED or not isinstance(key, str):
             raise UserError(f"a term of the loss cannot be called {key!r}; give it another name")
-    return losses
+    return {name if key == "loss" else key: value for key, value in losses.items()}
 
 # %% ../../nbs/engine/07_wrapper.ipynb #060b598e
 def _by_row(name: str, metric: Callable[..., Any], arguments: Sequence[Tensor]) -> Tensor:

@@ -202,8 +202,10 @@ def assert_exports_fit(model, photos, out):
     """Each named file, read without its tags, is the upright photo at its camera's size."""
     facts = cli("views", "predict", model, photos, "--steps", 1, "--out", out, "--json").json()
     frames = json.loads((out / "transforms.json").read_text())["frames"]
-    lenses = (out / "colmap/cameras.txt").read_text().splitlines()[1:]
-    images = (out / "colmap/images.txt").read_text().splitlines()[1::2]
+    lenses, images = (
+        [line for line in (out / f"colmap/{name}.txt").read_text().splitlines() if line and line[0] != "#"]
+        for name in ("cameras", "images")
+    )
     for photo, frame, lens, image in zip(sorted(photos.iterdir()), frames, lenses, images, strict=True):
         path = Path(facts["images"], image.split()[9])
         assert path.resolve() == (out / frame["file_path"]).resolve()

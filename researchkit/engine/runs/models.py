@@ -4,15 +4,18 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'download', 'check_repository', 'upload', 'StoredModel', 'with_entry', 'stored_step', 'model_in',
-           'open_model', 'load', 'model_files', 'Original', 'find_original', 'is_foreign', 'open_start']
+           'write_model_of', 'open_model', 'load', 'model_files', 'Original', 'find_original', 'is_foreign',
+           'open_start']
 
-# %% ../../../nbs/engine/runs/15_models.ipynb #3257b40d
+# %% ../../../nbs/engine/runs/15_models.ipynb #c8c67723
 import glob
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -220,6 +223,12 @@ def model_in(checkpoint: Checkpoint, weights: str | None = None) -> StoredModel:
     report = {"settings": record["config"]}
     preset = record["config"].get("preset")
     return StoredModel(record["recipe"], record["model"], tensors, *stored, report, code, preset=preset)
+
+# %% ../../../nbs/engine/runs/15_models.ipynb #d695b1f7
+def write_model_of(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the checkpoint's model with the record of its data, which an export lacks."""
+    record = {file.name: partial(shutil.copyfile, file) for file in checkpoint.files("trained/")}
+    model_in(checkpoint).write(folder, Extras(files=record))
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #e5eb058a
 def _choose_checkpoint(run: Path, choice: str) -> Checkpoint:

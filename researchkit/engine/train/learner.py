@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #357c9980
+# %% ../../../nbs/engine/train/31_learner.ipynb #b2ac784e
 import itertools
 import numbers
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,10 +31,10 @@ from ..callbacks.standard import standard_callbacks
 from ..loader import StepLoader
 from ..optim import decays_to_nothing, settle_schedule, with_new_cycle
 from ..plans import units_of
-from ..recipe import Extras, Recipe, RecipeClass
+from ..recipe import Recipe, RecipeClass
 from ..runs.finetune import assemble
 from ..runs.folder import RunFolder, refuse_misread, refuse_other_run
-from ..runs.models import model_in, stored_step
+from ..runs.models import stored_step
 from ..runs.opening import Shifted, forked_state, open_recipe, parent_of
 from ..runs.parts import blaming, metrics_of, sampler_of, sort_parts, try_parts
 from ..runs.scores import check_keep_best, requested_scores
@@ -71,13 +69,7 @@ def _loaders(recipe: Recipe[Any]) -> DataLoaders:
     loaders = [StepLoader(feed, config, world, feed is train, recipe.show_batch) for feed in (train, val)]
     return DataLoaders(*loaders, device=world.device)
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #7f085ecb
-def _write_model_of(checkpoint: Checkpoint, folder: Path) -> None:
-    """Write the checkpoint's model with the record of its data, which an export lacks."""
-    record = {file.name: partial(shutil.copyfile, file) for file in checkpoint.files("trained/")}
-    model_in(checkpoint).write(folder, Extras(files=record))
-
-
+# %% ../../../nbs/engine/train/31_learner.ipynb #850abe89
 def _optimizer(recipe: Recipe[Any], wrapper: Wrapper) -> torch.optim.Optimizer:
     with blaming(type(recipe), recipe.parts, "opt"):
         optimizer = recipe.build_optimizer(wrapper)
