@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunLearner', 'learner']
 
-# %% ../../../nbs/engine/train/31_learner.ipynb #b2ac784e
+# %% ../../../nbs/engine/train/31_learner.ipynb #b7766385
 import itertools
 import numbers
 import os
@@ -34,7 +34,7 @@ from ..plans import units_of
 from ..recipe import Recipe, RecipeClass
 from ..runs.finetune import assemble
 from ..runs.folder import RunFolder, refuse_misread, refuse_other_run
-from ..runs.models import stored_step
+from ..runs.models import stored_step, write_model_of
 from ..runs.opening import Shifted, forked_state, open_recipe, parent_of
 from ..runs.parts import blaming, metrics_of, sampler_of, sort_parts, try_parts
 from ..runs.scores import check_keep_best, requested_scores
@@ -261,7 +261,7 @@ class RunLearner(StepLoop):
             first = folder.path / "fitted"
             places = itertools.chain([first], (first / str(number) for number in itertools.count(2)))
             place = next(place for place in places if not place.exists())
-            _write_model_of(Checkpoint(checkpoint), place)
+            write_model_of(Checkpoint(checkpoint), place)
             remove_folder(scratch)
             return place
 
@@ -358,7 +358,7 @@ class RunLearner(StepLoop):
     def _write_model(self, folder: RunFolder) -> None:
         checkpoint = folder.checkpoints / f"step_{self.step:08d}"
         if not self.already_finished or stored_step(folder.model) != self.step:
-            _write_model_of(Checkpoint(checkpoint), folder.model)
+            write_model_of(Checkpoint(checkpoint), folder.model)
 
     def next_pause(self) -> int:
         every = self.config.eval_every or _ENDLESS
