@@ -148,7 +148,7 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
                     f"a data set cannot be named {name!r}; give each its own name of letters and digits"
                 )
 
-# %% ../../nbs/encoder/07_config.ipynb #5b7c25c9
+# %% ../../nbs/encoder/07_config.ipynb #4d3010a2
 _Preset = dict[str, Any]
 _PAPER: _Preset = {"schedule": "polynomial", "warmup_ratio": 0.1, "weight_decay": 0.05, "clip_norm": 5.0}
 _PAPER |= {"clip_per_module": True, "log_every": 10, "save_every": 2000, "eval_every": 2000, "keep_last": 20}
@@ -163,8 +163,8 @@ _TINY |= {"image_size": 28, "video_size": 84, "clip_frames": 32, "num_frames": 4
 _TINY |= {"teacher": "timm/resnet18.a1_in1k", "teacher_size": 112, "nearest_centres": 3}
 _TINY |= {"logit_scale": 16.0, "margin": 0.1, "filter": 0.0, "sample_rate": 0.5}
 _SMALL = _TINY | {"init_from": "facebook/dinov2-small", "teacher": "dinov2-s", "teacher_size": 224}
-_SMALL |= {"steps": 600, "batch_size": 32, "lr": 3e-5, "head_lr_scale": 100.0, "val_share": 0.1}
-_SMALL |= {"log_every": 20, "save_every": 100, "eval_every": 200}
+_SMALL |= {"steps": 300, "batch_size": 32, "lr": 3e-5, "head_lr_scale": 100.0, "val_share": 0.1}
+_SMALL |= {"log_every": 20, "save_every": 100, "eval_every": 100}
 _SMALL |= {"image_size": 112, "video_size": 112, "crop_area": 0.5, "flip": True}
 WITH_VIDEO: dict[str, _Preset] = {
     "tiny": {"steps": 1000, "batch_size": 20, "eval_every": 250, "val_share": 0.2},

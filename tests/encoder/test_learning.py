@@ -10,10 +10,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import cli, succeed
 
 import researchkit as rk
+from researchkit.encoder.config import EvalOptions
 from researchkit.encoder.demo import DEMO, held_out_scores
 from researchkit.encoder.recipe import Encoder
+from researchkit.encoder.verbs.evaluate import evaluate
 
 pytestmark = pytest.mark.slow
+
+DINOV2 = "facebook/dinov2-small"
 
 
 def test_unlabelled_fashion_mnist(unpacked, tmp_path):
@@ -59,6 +63,32 @@ def test_codec_patches_beat_frames_on_brief_movements(tmp_path):
         for name, settings in DEMO.runs(tmp_path).items()
     }
     print(scores)
+    assert scores["codec"] >= scores["frames"] + 0.2
+
+
+@pytest.mark.parametrize("flags, least", [((), 0.82), (("--labels", "clusters"), 0.71)])
+def test_dinov2_fine_tuned_on_clothing(flags, least, unpacked, tmp_path):
+    data = ("--data", unpacked("groupdiff/clothing"), "--image-size", 98)
+    started = time.monotonic()
+    succeed(cli("encoder", "train", "--init-from", DINOV2, *data, *flags, "--seed", 3, "--out", tmp_path))
+    seconds = time.monotonic() - started
+    scores = [
+        cli("encoder", "eval", model, *data, "--probe-epochs", 0, "--json").json() for model in (DINOV2, tmp_path)
+    ]
+    before, after = (one["knn_top1"] for one in scores)
+    print(f"5-NN {before:.2f}, then {after:.2f} after {seconds:.0f} s")
+    assert after >= least
+
+
+def test_codec_patches_beat_frames_from_dinov2_too(tmp_path):
+    scores = {}
+    for name, demo in DEMO.runs(tmp_path).items():
+        settings = {key: demo[key] for key in ("data", "num_frames", "codec_ratio", "frames_ratio")}
+        started = time.monotonic()
+        learn = rk.learner(Encoder, init_from=DINOV2, video_size=84, seed=3, out=tmp_path / name, **settings).run()
+        options = EvalOptions(data=learn.config.data, probe_epochs=0)
+        scores[name] = evaluate(learn.model.eval(), options, learn.world)["knn_top1"]
+        print(f"{name}: 5-NN {scores[name]:.2f} after {time.monotonic() - started:.0f} s")
     assert scores["codec"] >= scores["frames"] + 0.2
 
 
