@@ -158,6 +158,14 @@ def test_fine_tuning_keeps_the_models_statistics(train, run, tmp_path):
         assert getattr(tuned, name).equal(getattr(old, name)) and not getattr(fresh, name).equal(getattr(old, name))
 
 
+def test_pooled_text_is_the_mean_token_at_length_one(train, gaits, tmp_path):
+    succeed(train(gaits, tmp_path / "run", "--pool-text", "--no-standardise-text"))
+    model = rk.load(tmp_path / "run")
+    (tokens,), (pooled,) = model.text_encoder.each(["a person walks"]), model.encode(["a person walks"])
+    assert len(tokens) > 1
+    torch.testing.assert_close(pooled, (tokens.sum(0) / tokens.sum(0).norm())[None])
+
+
 def test_import_round_trips_a_model_with_its_average_and_loss(train, gaits, tmp_path):
     succeed(train(gaits, tmp_path / "run", "--no-standardise-text"))
     raw, ema = (rk.load(tmp_path / "run", weights=kind) for kind in ("raw", "ema"))
