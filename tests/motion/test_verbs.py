@@ -161,7 +161,8 @@ def test_fine_tuning_keeps_the_models_statistics(train, run, tmp_path):
 def test_pooled_text_is_the_mean_token_at_length_one(train, gaits, tmp_path):
     succeed(train(gaits, tmp_path / "run", "--pool-text", "--no-standardise-text"))
     model = rk.load(tmp_path / "run")
-    (tokens,), (pooled,) = model.text_encoder.each(["a person walks"]), model.encode(["a person walks"])
+    (pooled,) = model.encode(["a person walks"])
+    (tokens,) = model.text_encoder.each(["a person walks"])
     assert len(tokens) > 1
     torch.testing.assert_close(pooled, (tokens.sum(0) / tokens.sum(0).norm())[None])
 
