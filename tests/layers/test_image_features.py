@@ -117,7 +117,7 @@ def test_fingerprints_cover_preprocessing_but_not_places(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit(folder / "config.json", model_type="bert"), "'bert'; give a DINOv2"),
+        (lambda folder: edit(folder / "config.json", model_type="bert"), "'bert'; give an image model"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=2), "lack"),
         (lambda folder: edit(folder / "config.json", hidden_size=32), "download the model again"),
         (lambda folder: (folder / "preprocessor_config.json").unlink(), "no preprocessor_config.json"),
