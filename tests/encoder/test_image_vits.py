@@ -131,9 +131,10 @@ def test_chosen_patches_keep_their_places_and_only_time_turns(dinov2, tmp_path):
 
 def test_fine_tuning_on_images_and_video_reaches_the_other_libraries(dinov2, example, tmp_path):
     inputs = {"video_size": 21, "clip_frames": 8, "num_frames": 2}
-    settings = {"data": example.data, "steps": 3, "batch_size": 10, "log_every": 1, "eval_every": 0, **inputs}
+    settings = {"data": example.data, "steps": 3, "batch_size": 10, "log_every": 1, "eval_every": 3, **inputs}
     learn = rk.learner("encoder", init_from=dinov2[0], out=tmp_path / "run", **settings).run()
     assert (learn.config.preset, learn.config.image_shape) == ("small", (28, 28)) and learn.config.lr < 1e-4
+    assert len(list((tmp_path / "run/media").rglob("*neighbours*"))) == 2
     imported(dinov2[0], tmp_path / "model")
     rk.learner(
         "encoder", init_from=tmp_path / "model", out=tmp_path / "split", micro_batch_size=2, **settings

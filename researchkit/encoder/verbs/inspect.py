@@ -68,7 +68,7 @@ def _loaded(feed: PatchFeed, name: str, mode: str, count: int, training: bool) -
     for index in subsample(len(feed.sets[name].splits[feed.split]), count).tolist():
         with suppress(Unreadable):
             row = feed.load(Row(f"{name}/{mode}" if mode else name, index, place=index, training=training))
-            yield Tokens(row["patches"], row["positions"])
+            yield Tokens(row["patches"], row["positions"], tuple(row.get("grids", (0, 0))))
 
 # %% ../../../nbs/encoder/verbs/17_inspect.ipynb #16cc2dda
 def fed_picture(feed: PatchFeed, name: str) -> Pixels | None:
