@@ -96,7 +96,7 @@ def _set_statistics(model: MotionModel, statistics: Statistics, split: Split, st
         model.text_mean.copy_(tokens.mean(0))
         model.text_std.copy_(tokens.std(0, correction=0).clamp(min=0.1 * tokens.std()))
 
-
+# %% ../../nbs/motion/25_recipe.ipynb #1bb61bae
 def _kinematics(config: MotionConfig, statistics: Statistics) -> Tensor | None:
     if not config.loss_matrix:
         return None if statistics.gram is None else torch.tensor(statistics.gram, dtype=torch.float32)

@@ -328,7 +328,7 @@ def _written(value: Any) -> str:
         return "{" + ", ".join(f"{name!r}: {_written(item)}" for name, item in value.items()) + "}"
     return repr(os.fspath(value)) if isinstance(value, os.PathLike) else getattr(value, "__name__", repr(value))
 
-
+# %% ../../../nbs/engine/verbs/39_explore.ipynb #9fa31396
 def _sample_files(
     source: Path, recipe: str | RecipeClass | None, settings: Mapping[str, Any]
 ) -> Iterator[str | Path]:
@@ -340,7 +340,7 @@ def _sample_files(
         if splits := kind(config, World(), Parts()).sample_splits():
             yield from splits.index.files()
 
-
+# %% ../../../nbs/engine/verbs/39_explore.ipynb #1ad3f015
 def _refuse_sources(
     sources: Sequence[Path], recipe: str | RecipeClass | None, settings: Mapping[str, Any], path: Path
 ) -> None:
@@ -356,7 +356,7 @@ def _refuse_sources(
         refuse_inside_data(path, config.data + config.val_data)
         refuse_inputs(path, _sample_files(source, recipe, named) if config.data else ())
 
-
+# %% ../../../nbs/engine/verbs/39_explore.ipynb #dbc61aa5
 def explore(
     source: Any,  # a run folder, a checkpoint, a model folder, several runs, or data
     recipe: str | RecipeClass | None = None,  # needed for data

@@ -162,7 +162,7 @@ class Entry(NamedTuple):
     row: int  # in the store
     spans: list[CaptionSpan]
 
-
+# %% ../../../nbs/motion/data/12_store.ipynb #4a96f117
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -177,7 +177,7 @@ def _spelled_out(entries: Sequence[Entry]) -> str:
         clips.append(f"[{', '.join(spans)}]")
     return f"[{', '.join(clips)}]"
 
-
+# %% ../../../nbs/motion/data/12_store.ipynb #f5d7bb13
 @dataclass(frozen=True)
 class Split:
     """Usable clips, and those that were left out."""

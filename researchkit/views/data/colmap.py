@@ -147,12 +147,12 @@ def _records(path: Path) -> Iterator[tuple[int, str]]:
         if started and not line.lstrip('"').startswith("#"):
             yield number, line
 
-
+# %% ../../../nbs/views/data/05_colmap.ipynb #8392875a
 def _cells(line: str, most: int = -1) -> list[str]:
     separator = re.match(r'"?[\d.]+"?\s*([,;|])', line)
     return [lone_cell(cell.strip()) for cell in line.split(separator[1] if separator else None, most)]
 
-
+# %% ../../../nbs/views/data/05_colmap.ipynb #53c5a6a1
 def _number(cell: str) -> float:
     return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("(ind)", ""))  # Windows: nan(ind)
 

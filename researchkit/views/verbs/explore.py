@@ -105,7 +105,7 @@ class SceneViews:
 def _matrices(cameras: Cameras) -> NDArray[np.float64]:
     return cameras.matrices().double().cpu().numpy()
 
-
+# %% ../../../nbs/views/verbs/16_explore.ipynb #2cd5bd1b
 class ModelViews(SceneViews):
     """The views of a model."""
 
@@ -174,7 +174,7 @@ class ModelViews(SceneViews):
             [Still("inputs", tile(to_pixels(found.frames[inputs]), 8), min(130 * len(inputs), 790))],
         ]
 
-
+# %% ../../../nbs/views/verbs/16_explore.ipynb #6bf368de
 def scene_views(config: ViewsConfig, model: Synthesizer | None) -> dict[str, View]:
     """The views that this data and this model allow."""
     own = ModelViews(config, model) if model else SceneViews(config)
