@@ -55,6 +55,7 @@ website:
           - views/04_config.ipynb
           - {section: Data, contents: "views/data/*.ipynb"}
           - views/10_discs.ipynb
+          - views/10_solids.ipynb
           - views/11_metrics.ipynb
           - views/12_inference.ipynb
           - views/13_objective.ipynb

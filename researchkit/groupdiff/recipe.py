@@ -49,6 +49,7 @@ from ..show.report import Section
 
 # %% ../../nbs/groupdiff/21_recipe.ipynb #0b6da144
 _UNDECAYED = re.compile("ln|bias|norm|gamma|embed|token|diffloss")
+_HIDDEN = re.compile(r"blocks\.\d+\.(attn|mlp)\.")
 
 
 class GroupDiff(Recipe[GroupDiffConfig]):
@@ -219,7 +220,8 @@ class GroupDiff(Recipe[GroupDiffConfig]):
 
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         decays = parameter.ndim > 1 and not _UNDECAYED.search(name)
-        return ParamOptions(weight_decay=self.config.weight_decay if decays else 0.0)
+        hidden = self.config.optimizer == "muon" and parameter.ndim == 2 and bool(_HIDDEN.search(name))
+        return ParamOptions(weight_decay=self.config.weight_decay if decays else 0.0, hidden=hidden)
 
     @property
     def _sampling_batch(self) -> int:

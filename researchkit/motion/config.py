@@ -84,6 +84,7 @@ class MotionConfig(DataSettings, TrainConfig):
     text_tokenizer: Pretrained = None  # of a .pth text encoder; by default the one beside it
     text_bf16: bool = False  # hold the text encoder in bfloat16
     pool_text: bool = False  # give the network one vector for a sentence, as sentence-transformers models make it
+    nearest_caption: bool = False  # read a prompt as the most similar training caption, which the model then stores
     standardise_text: bool = False  # scale text features by their statistics on the training captions
 
     band: Length = 30  # frames that are being denoised at once; the latency is one fewer

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..core.errors import Unreadable, UserError
 from ..engine.feeds import Feed
 from ..engine.loader import Batch
+from ..engine.optim import ParamOptions
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.distributed import World
 from ..engine.runtime.logs import log
@@ -87,11 +88,15 @@ def check_assets(config: MotionConfig) -> None:
         raise UserError("\n  ".join(problems))
 
 # %% ../../nbs/motion/25_recipe.ipynb #6b6129aa
+def _captions(split: Split) -> list[str]:
+    return sorted({caption.text for entry in split.entries for caption in entry.clip.captions} - {""})
+
+
 def _set_statistics(model: MotionModel, statistics: Statistics, split: Split, standardise_text: bool) -> None:
     model.mean.copy_(torch.from_numpy(statistics.mean))
     model.std.copy_(torch.from_numpy(statistics.std))
     if standardise_text:
-        texts = sorted({"", *(caption.text for entry in split.entries for caption in entry.clip.captions)})
+        texts = ["", *_captions(split)]
         tokens = torch.cat(model.encode([texts[number] for number in subsample(len(texts), 512)]))
         model.text_mean.copy_(tokens.mean(0))
         model.text_std.copy_(tokens.std(0, correction=0).clamp(min=0.1 * tokens.std()))
@@ -198,7 +203,8 @@ class MotionRecipe(Recipe[MotionConfig]):
     def describe_model(self) -> dict[str, Any]:
         splits = self.data.sample_splits
         config = self.config if splits and splits.hashed else replace(self.config, val_share=0.0)
-        return describe(config, LAYOUTS[str(config.representation)].channels, self.text_encoder.width, self.rest)
+        found = describe(config, LAYOUTS[str(config.representation)].channels, self.text_encoder.width, self.rest)
+        return found | ({"captions": _captions(self.data.splits["train"])} if config.nearest_caption else {})
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> MotionModel:
@@ -227,6 +233,10 @@ class MotionRecipe(Recipe[MotionConfig]):
 
     def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
         return convert.start_from(model, description, tensors, self.config.init_from)
+
+    def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
+        hidden = self.config.optimizer == "muon" and parameter.ndim == 2 and ".blocks." in name
+        return super().param_options(name, parameter)._replace(hidden=hidden)
 
     def scores(self, model: Any, step: int) -> dict[str, Any]:
         count = self.config.score_clips

@@ -68,6 +68,7 @@ class ViewsConfig(TrainConfig):
     drop_state: bool = False  # never use the state
     camera_lr_scale: Amount = 1.0  # multiplies the learning rate of the pose and focal heads
     cameras_start_at_origin: bool = False  # initialise the pose head with zeros instead of at random
+    shared_focal: bool = False  # one focal length for a clip, so that a step forward cannot be taken for a zoom
 
     @property
     def size(self) -> tuple[int, int]:
@@ -136,7 +137,9 @@ _TINY: dict[str, Any] = {
     "max_val_batches": 16,
     "save_every": 500,
 }
-PRESETS = {"tiny": _TINY} | {name: _PUBLISHED | {"width": w, "depth": d} for name, (w, d) in _SIZES.items()}
+_SMALL = _TINY | {"width": 128, "depth": 4, "shared_focal": True, "steps": 7000, "batch_size": 8, "lr": 3e-3}
+PRESETS = {"tiny": _TINY, "small": _SMALL}
+PRESETS |= {name: _PUBLISHED | {"width": w, "depth": d} for name, (w, d) in _SIZES.items()}
 
 # %% ../../nbs/views/04_config.ipynb #bd940a23
 @dataclass(frozen=True, kw_only=True)

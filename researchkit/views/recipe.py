@@ -33,7 +33,7 @@ from .data.feed import ClipFeed
 from .data.index import clip_sampler, open_data, require_scenes
 from .demo import DEMO, preview_pictures
 from .discs import write_discs
-from .inference import ARCHITECTURE, Synthesizer, describe, write_prediction
+from .inference import ARCHITECTURE, IMPLIED, Synthesizer, describe, write_prediction
 from .model.cameras import to_pixels
 from .objective import ViewsObjective
 from .original.options import RAYDER
@@ -77,7 +77,7 @@ class Views(Recipe[ViewsConfig]):
 
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: description[name] for name in (*ARCHITECTURE, "image_size")}
+        return {name: (IMPLIED | dict(description))[name] for name in (*ARCHITECTURE, "image_size")}
 
     @classmethod
     def input_settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:

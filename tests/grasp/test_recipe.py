@@ -378,6 +378,24 @@ def test_tiny_learns_real_tools(shared, tmp_path):
     assert scores["j1"] >= 0.7 and scores["pasted"]["j1"] >= 0.65 and scores["pasted"]["j1_swapped"] <= 0.15
 
 
+@pytest.mark.slow
+def test_small_follows_new_wordings(shared, tmp_path):
+    source, data, run = shared / "data/grasp/grasp_tools", tmp_path / "tools", tmp_path / "run"
+    for file in [*source.glob("graspall/*"), *source.glob("backgrounds/*")]:
+        folder = "backgrounds" if file.stem.startswith("bg") else "val" if int(file.stem) % 5 == 3 else "train"
+        (data / folder).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, data / folder / file.name)
+    flags = ["--unseen-categories", "stapler", "scissors", "ruler", "--seed", 3]
+    succeed(cli("grasp", "train", "--preset", "small", "--data", data, "--out", run, *flags))
+    asked = {"seen": [], "reworded": ["--reword"], "unseen": ["--split", "unseen"]}
+    scores = {
+        name: cli("grasp", "eval", run, "--data", data, *more, "--json").json() for name, more in asked.items()
+    }
+    print(*scores.items(), sep="\n")
+    assert scores["seen"]["pasted"]["j1"] >= 0.8 and scores["seen"]["pasted"]["j1_swapped"] <= 0.15
+    assert scores["reworded"]["pasted"]["j1"] >= 0.7 and scores["unseen"]["samples"] == 10
+
+
 def test_fine_tuning_takes_another_image_encoder(make, tmp_path):
     before = make(tmp_path, steps=0, seed=1).run().model.state_dict()
     learn = make(None, init_from=tmp_path, image_encoder="test_efficientnet")

@@ -167,6 +167,18 @@ def test_pooled_text_is_the_mean_token_at_length_one(train, gaits, tmp_path):
     torch.testing.assert_close(pooled, (tokens.sum(0) / tokens.sum(0).norm())[None])
 
 
+def test_a_new_prompt_is_read_as_the_nearest_caption(train, gaits, tmp_path):
+    succeed(train(gaits, tmp_path / "run", "--nearest-caption", "--optimizer", "muon"))
+    succeed(cli("motion", "export", tmp_path / "run", "--out", tmp_path / "model"))
+    model = rk.load(tmp_path / "model")
+    assert len(model.description["captions"]) > 1 and model.read_as("") == ""
+    for caption in model.description["captions"]:
+        assert model.read_as(f"{caption} today") == caption
+    np.testing.assert_array_equal(*(model.predict(text, 0.3).features for text in (caption, f"{caption} today")))
+    flags = ["--text", f"{caption} today", "--seconds", 0.3, "--out", tmp_path / "a.npy", "--json"]
+    assert cli("motion", "predict", tmp_path / "model", *flags).json()["read_as"] == [caption]
+
+
 def test_import_round_trips_a_model_with_its_average_and_loss(train, gaits, tmp_path):
     succeed(train(gaits, tmp_path / "run", "--no-standardise-text"))
     raw, ema = (rk.load(tmp_path / "run", weights=kind) for kind in ("raw", "ema"))

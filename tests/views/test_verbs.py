@@ -24,6 +24,7 @@ from researchkit.views.discs import disc_clip, write_discs
 from researchkit.views.inference import Reconstruction, Synthesizer
 from researchkit.views.metrics import psnr, ssim
 from researchkit.views.model.cameras import Cameras, pluecker_rays
+from researchkit.views.solids import write_solids
 from researchkit.views.verbs.evaluate import evaluate
 
 
@@ -324,3 +325,13 @@ def test_tiny_learns_geometry(tmp_path):
         and facts["shift_r2"] >= 0.95
         and facts["psnr_swapped"] <= facts["psnr"] - 6
     )
+
+
+@pytest.mark.slow
+def test_small_learns_scenes_with_depth(tmp_path):
+    train, fresh = write_solids(tmp_path / "train", 3000), write_solids(tmp_path / "fresh", 256, seed=1, twins=True)
+    succeed(cli("views", "train", "--preset", "small", "--data", train, "--out", tmp_path / "run", "--seed", 3))
+    facts = cli("views", "eval", tmp_path / "run", "--data", fresh, "--split", "all", "--json").json()
+    print(facts)
+    assert facts["psnr"] >= facts["psnr_baseline"] + 3 and facts["psnr_transfer"] >= facts["psnr_baseline"] + 2
+    assert facts["shift_r2"] >= 0.8 and facts["turn_r2"] >= 0.8

@@ -209,8 +209,10 @@ class ViewNetwork(nn.Module):
         middle_patch: int = 2,
         state_width: int = 256,
         cameras_start_at_origin: bool = False,
+        shared_focal: bool = False,  # give each frame its clip's mean focal length
     ) -> None:
         super().__init__()
+        self.shared_focal = shared_focal
         self.depth = depth
         self.backbone = Backbone(width, depth, levels, middle_patch)
         self.camera_tokens, self.nvs_tokens = nn.Embedding(1, width), nn.Embedding(1, width)
@@ -249,7 +251,10 @@ class ViewNetwork(nn.Module):
         x = self.backbone.middle(tokens, roles, grids[-1], [everywhere] * self.depth, slice(None), slice(-1, None))[
             :, :, 0
         ]
-        return cameras_from(self.camera_pose_head(x), self.intrinsics_head(x)[..., 0]), self.dynamic_state_head(x)
+        log_focal = self.intrinsics_head(x)[..., 0]
+        if self.shared_focal:
+            log_focal = log_focal.mean(1, keepdim=True).expand_as(log_focal)
+        return cameras_from(self.camera_pose_head(x), log_focal), self.dynamic_state_head(x)
 
     def forward(
         self,

@@ -26,7 +26,7 @@ from ..data.camera_files import TrueCameras, read_index, true_cameras
 from ..data.index import Split, hold_out, open_scenes
 from ..data.readers import ClipSampler
 from ..inference import Synthesizer
-from ..metrics import load_lpips, pose_accuracy, pose_errors, psnr, shift_r2, ssim, trivial_guesses
+from ..metrics import load_lpips, pose_accuracy, pose_errors, pose_r2, psnr, ssim, trivial_guesses
 from ..model.cameras import Cameras, Size
 
 # %% ../../../nbs/views/verbs/14_evaluate.ipynb #eaeb30f9
@@ -211,7 +211,7 @@ def _geometry(outcomes: list[Outcome]) -> dict[str, Any]:
         f"judge it by {' and '.join(evidence)}" if evidence else "without true cameras or twins it is untested"
     )
     return facts | {
-        "shift_r2": shift_r2([ours for ours, _ in posed], [true for _, true in posed]),
+        **pose_r2([ours for ours, _ in posed], [true for _, true in posed]),
         "scenes_with_cameras": len(posed),
         "scenes_with_twins": twins,
         "geometry": f"PSNR is no proof of geometry, as cameras can carry content; {verdict}",
