@@ -234,6 +234,9 @@ _Preset = dict[str, Any]
 _OPTIMIZER: _Preset = {"betas": (0.9, 0.95), "weight_decay": 0.01, "clip_norm": 3.0}
 _TINY: _Preset = {"steps": 5000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
 _TINY |= {"save_every": 250, "sampling_steps": "20", "guidance": 2.0}
+_SMALL: _Preset = {"width": 128, "depth": 6, "heads": 4, "patch_size": 2, "optimizer": "muon", "schedule": "linear"}
+_SMALL |= {"image_size": 96, "channels": 3, "flip": True, "tokenizer": "sdvae", "features": "dinov2-s"}
+_SMALL |= {"neighbours": 10, "guidance": 3.0, "eval_every": 2500}  # a preview takes the decoder a minute on a CPU
 _TINY_MAR: _Preset = {"arch": "mar", "group_size": 1, "depth": 2, "class_copies": 4, "dropout": 0.0, "rounds": 8}
 _PAPER: _Preset = {
     "epochs": 800,
@@ -264,6 +267,7 @@ PAPER_SAMPLING: dict[str, _Preset] = {
 
 # %% ../../nbs/groupdiff/07_config.ipynb #eb3d8200
 PRESETS: dict[str, _Preset] = {"tiny": _OPTIMIZER | _TINY, "mar-tiny": _OPTIMIZER | _TINY | _TINY_MAR}
+PRESETS["small"] = _OPTIMIZER | _TINY | _SMALL
 PRESETS |= {
     f"{arch}-{size}": {
         "arch": arch,

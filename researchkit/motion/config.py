@@ -84,7 +84,6 @@ class MotionConfig(DataSettings, TrainConfig):
     text_tokenizer: Pretrained = None  # of a .pth text encoder; by default the one beside it
     text_bf16: bool = False  # hold the text encoder in bfloat16
     pool_text: bool = False  # give the network one vector for a sentence, as sentence-transformers models make it
-    nearest_caption: bool = False  # read a prompt as the most similar training caption, which the model then stores
     standardise_text: bool = False  # scale text features by their statistics on the training captions
 
     band: Length = 30  # frames that are being denoised at once; the latency is one fewer
@@ -101,6 +100,8 @@ class MotionConfig(DataSettings, TrainConfig):
     kinematic_weight: Amount = 1.0  # κ, the weight of W beside the identity
     root_weight: Amount = 1.0  # multiplies the squared error of the first four channels
     pose_weight: Amount = 1.0  # the same for channels 4 to 66, which place humanml3d263's other joints
+    acceleration_weight: Amount = 0.0  # of the error in the joints' acceleration, which cuts jitter
+    contact_weight: Amount = 0.0  # of the error in a planted foot's velocity, which cuts skating
 
     sampling_steps: Free[SamplingSteps | None] = None  # for each frame; a multiple of the band, by default the band
     guidance: Free[Amount] = 4.0  # 1 is none
@@ -120,6 +121,8 @@ class MotionConfig(DataSettings, TrainConfig):
             needs["beta_range"] = "--noise-type diffusion"
         if self.kinematic_loss == "none" and not self.loss_matrix:
             needs["kinematic_weight"] = "--kinematic-loss or --loss-matrix"
+        if self.prediction != "x0" or self.representation not in (None, "humanml3d263"):
+            needs |= dict.fromkeys(("acceleration_weight", "contact_weight"), "--prediction x0, on humanml3d263")
         if not umt5_file(self.text_encoder or ""):
             needs["text_tokenizer"] = "a .pth file as --text-encoder"
         if self.init_from:
@@ -194,8 +197,13 @@ _TINY: dict[str, Any] = {
     "max_val_batches": 16,
     "save_every": 500,
 }
+_SMALL = _TINY | {"width": 160, "mlp_width": 320, "heads": 5, "depth": 4}
+_SMALL |= {"text_encoder": "sentence-transformers/all-mpnet-base-v2", "pool_text": True}
+_SMALL |= {"pose_weight": 2.0, "acceleration_weight": 20.0, "contact_weight": 4.0, "level_jitter": 0.02}
+_SMALL |= {"optimizer": "muon", "lr": 3e-3, "steps": 6000, "batch_size": 16}
 PRESETS = {
     "tiny": _TINY,
+    "small": _SMALL,
     "humanml3d": _PUBLISHED | {"kinematic_loss": "hml263_pos64norm_rest1"},
     "humanml3d-path": _PUBLISHED | {"kinematic_loss": "hml263_path260", "follow_path": True, "guidance": 3.0},
     "seed": _SEED | {"guidance": 2.0},

@@ -9,7 +9,7 @@ __all__ = ['INHERITED', 'IMPLIED', 'text_files', 'describe', 'SeededStream', 'ch
 # %% ../../nbs/motion/16_inference.ipynb #422a0f9b
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +43,11 @@ INHERITED = (
     *_NETWORK,
     *("attention", "follow_path", "text_encoder", "text_bf16", "band", "noise_type", "prediction"),
     *("representation", "fps", "corrected", "guidance", "cross_rope", "noise_rate", "beta_range"),
-    *("text_tokenizer", "pool_text", "nearest_caption"),
+    *("text_tokenizer", "pool_text"),
 )
 # What a description that was stored without these settings means.
 IMPLIED: dict[str, Any] = {"cross_rope": False, "noise_rate": 5.0, "beta_range": (0.1, 20.0), "extra_frames": 0}
 IMPLIED |= {"spatial_shape": (1, 1), "rope_split": (1, 0, 0), "text_tokenizer": None, "pool_text": False}
-IMPLIED |= {"nearest_caption": False}
 
 
 def text_files(config: MotionConfig) -> dict[str, Any]:
@@ -260,26 +259,12 @@ class MotionModel(nn.Module):
                     "shorten it, or divide it into several that follow one another"
                 )
 
-    def _tokens(self, texts: Sequence[str], pooled: bool) -> list[Tensor]:
-        self.check_lengths(texts)
-        found: list[Tensor] = self.text_encoder.each([" ".join(text.split()) for text in texts])
-        return [F.normalize(one.float().mean(0, keepdim=True)) for one in found] if pooled else found
-
-    @cached_property
-    def _caption_vectors(self) -> Tensor:
-        return torch.cat([one.cpu() for one in self._tokens(self.description["captions"], pooled=True)])
-
-    def read_as(self, text: str) -> str:
-        """The prompt itself, or with `nearest_caption` the training caption with the highest cosine."""
-        captions = self.description.get("captions")
-        if not captions or not text.strip() or text in captions:
-            return text
-        cosines = (self._caption_vectors * self._tokens([text], pooled=True)[0].cpu()).sum(1)
-        return str(captions[cosines.argmax()])
-
     def encode(self, texts: Sequence[str]) -> list[Tensor]:
         """The tokens [L, width] of each sentence."""
-        found = self._tokens([self.read_as(text) for text in texts], self.description["pool_text"])
+        self.check_lengths(texts)
+        found = self.text_encoder.each([" ".join(text.split()) for text in texts])
+        if self.description["pool_text"]:
+            found = [F.normalize(one.float().mean(0, keepdim=True)) for one in found]
         return [(one.to(self.mean, non_blocking=True) - self.text_mean) / self.text_std for one in found]
 
     @torch.compiler.disable
@@ -400,7 +385,4 @@ def write_prediction(model: MotionModel, options: PredictOptions, out: Path) -> 
         save_comparison(out, {"generated": motion} | others)
     else:
         motion.save(out)
-    facts = {"out": str(out), "frames": len(motion.features), "fps": model.fps}
-    if model.description["nearest_caption"]:
-        return facts | {"read_as": [model.read_as(text) for text in options.text]}
-    return facts
+    return {"out": str(out), "frames": len(motion.features), "fps": model.fps}

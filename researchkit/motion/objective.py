@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..engine.loader import MicroBatch
 from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .config import MotionConfig
 from .inference import MotionModel
-from .losses import kinematic_matrix, quadratic_error
+from .losses import acceleration_error, foot_steps, kinematic_matrix, quadratic_error
 from .model.network import Text, ages_of, bucketed
 from .model.schedule import Flow, packed_mask
 
@@ -38,6 +39,9 @@ class MotionObjective(Wrapper):
         super().__init__(model)
         self.config = config
         self.loss = loss
+        self.geometric = (
+            config.acceleration_weight + config.contact_weight > 0 and "contact_weight" not in config.unused()
+        )
         self.flow = Flow(config.noise_type, config.prediction, config.noise_rate, config.beta_range)
         self.register_buffer("kinematics", kinematics, persistent=False)
 
@@ -75,6 +79,12 @@ class MotionObjective(Wrapper):
             name: Term((weights * shaped("the loss", error, target.shape[:2])).sum())
             for name, error in errors.items()
         }
+        if self.geometric:
+            acceleration, contact = self.geometric_errors(predicted - target, clips)
+            terms.setdefault(
+                "acceleration", Term((weights * acceleration).sum(), weight=self.config.acceleration_weight)
+            )
+            terms.setdefault("contact", Term((weights * contact).sum(), weight=self.config.contact_weight))
         mse = quadratic_error(predicted - target, None).detach()
         terms.setdefault("mse", Term((weights * mse).sum(), weight=0))
         return with_metrics(terms, self.metrics, clips["weight"], predicted.detach(), target, scored)
@@ -92,6 +102,22 @@ class MotionObjective(Wrapper):
         channel = torch.arange(residual.shape[-1], device=residual.device) + self.model.path_channels
         weights = torch.where(channel < 4, config.root_weight, torch.where(channel < 67, config.pose_weight, 1.0))
         return quadratic_error(residual * weights.sqrt(), matrix)
+
+    def geometric_errors(self, residual: Tensor, clips: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Each token's errors of acceleration and of contact, both [B, N]."""
+        frames = clips["frames"]
+        residual = F.pad(residual * clips["scored"][..., None], (self.model.path_channels, 0))
+        follows = (clips["group"] == clips["group"].roll(1, 1))[..., None]
+
+        def before(values: Tensor) -> Tensor:
+            return values.roll(1, 1) * follows
+
+        rows = torch.arange(len(frames), device=frames.device)[:, None]
+        previous, true = clips["features"][rows, frames - 1], clips["features"][rows, frames]
+        error = residual * self.model.std
+        slide = foot_steps(previous + before(error), true + error) - foot_steps(previous, true)
+        contact = (slide * self.model.fps).square().sum(-1) * previous[..., 259:]  # in (m/s)², where planted
+        return acceleration_error(residual, before) * (frames > 1), contact.mean(-1) * (frames > 0)
 
     @torch.compiler.disable
     def _text(self, clips: dict[str, Any]) -> Text:

@@ -88,15 +88,11 @@ def check_assets(config: MotionConfig) -> None:
         raise UserError("\n  ".join(problems))
 
 # %% ../../nbs/motion/25_recipe.ipynb #6b6129aa
-def _captions(split: Split) -> list[str]:
-    return sorted({caption.text for entry in split.entries for caption in entry.clip.captions} - {""})
-
-
 def _set_statistics(model: MotionModel, statistics: Statistics, split: Split, standardise_text: bool) -> None:
     model.mean.copy_(torch.from_numpy(statistics.mean))
     model.std.copy_(torch.from_numpy(statistics.std))
     if standardise_text:
-        texts = ["", *_captions(split)]
+        texts = sorted({"", *(caption.text for entry in split.entries for caption in entry.clip.captions)})
         tokens = torch.cat(model.encode([texts[number] for number in subsample(len(texts), 512)]))
         model.text_mean.copy_(tokens.mean(0))
         model.text_std.copy_(tokens.std(0, correction=0).clamp(min=0.1 * tokens.std()))
@@ -203,8 +199,7 @@ class MotionRecipe(Recipe[MotionConfig]):
     def describe_model(self) -> dict[str, Any]:
         splits = self.data.sample_splits
         config = self.config if splits and splits.hashed else replace(self.config, val_share=0.0)
-        found = describe(config, LAYOUTS[str(config.representation)].channels, self.text_encoder.width, self.rest)
-        return found | ({"captions": _captions(self.data.splits["train"])} if config.nearest_caption else {})
+        return describe(config, LAYOUTS[str(config.representation)].channels, self.text_encoder.width, self.rest)
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> MotionModel:

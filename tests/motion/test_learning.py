@@ -113,3 +113,36 @@ def test_ten_thousand_frames_stay_finite_and_do_not_drift(long_stream):
     print(f"head {rise[travelling].min():.2f} m above the pelvis when travelling; below it for {longest} frames")
     assert rise[travelling].min() > 0.5 and lowest[travelling].min() > -0.15
     assert longest <= 30 and long_stream[:, 0, 1].min() > 0.5 and lowest.reshape(50, 200).mean(1).min() > -0.05
+
+
+NEW_WORDINGS = {
+    (0.5, 2.0): [  # m/s; people break into a run at about 2
+        "she wanders down the corridor",
+        "a pedestrian makes his way along the pavement",
+        "he saunters",
+        "the man goes on foot at an ordinary pace",
+        "an old lady plods onward",
+    ],
+    (2.0, 5.0): [
+        "she is sprinting to catch the bus",
+        "an athlete dashes ahead",
+        "he bolts away at full speed",
+        "a boy races across the field",
+        "the woman goes for a morning run",
+    ],
+}
+
+
+def test_small_keeps_its_feet_and_takes_new_wordings(unpacked, tmp_path):
+    data = unpacked("motion/cmu")
+    succeed(cli("motion", "train", "--preset", "small", "--data", data, "--out", tmp_path, "--seed", 3))
+    scores = cli("motion", "eval", tmp_path, "--data", data, "--split", "test", "--repeats", 5, "--json").json()
+    model, fitting = rk.load(tmp_path, device="cpu"), 0
+    for (slowest, fastest), texts in NEW_WORDINGS.items():
+        for text in texts:
+            motions = [model.predict(text, 3, seed=seed).joints for seed in range(8)]
+            speed, steps = np.mean([(ground_speed(joints, 20), stride(joints)) for joints in motions], axis=0)
+            print(f"{text}: {speed:.2f} m/s, stride {steps:.2f} m")
+            fitting += slowest <= speed <= fastest and steps > 0.25
+    print(scores)
+    assert scores["foot_skate"] <= 0.15 and scores["jitter"] <= 2 * scores["gt_jitter"] and fitting >= 8

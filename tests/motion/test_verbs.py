@@ -167,16 +167,18 @@ def test_pooled_text_is_the_mean_token_at_length_one(train, gaits, tmp_path):
     torch.testing.assert_close(pooled, (tokens.sum(0) / tokens.sum(0).norm())[None])
 
 
-def test_a_new_prompt_is_read_as_the_nearest_caption(train, gaits, tmp_path):
-    succeed(train(gaits, tmp_path / "run", "--nearest-caption", "--optimizer", "muon"))
-    succeed(cli("motion", "export", tmp_path / "run", "--out", tmp_path / "model"))
-    model = rk.load(tmp_path / "model")
-    assert len(model.description["captions"]) > 1 and model.read_as("") == ""
-    for caption in model.description["captions"]:
-        assert model.read_as(f"{caption} today") == caption
-    np.testing.assert_array_equal(*(model.predict(text, 0.3).features for text in (caption, f"{caption} today")))
-    flags = ["--text", f"{caption} today", "--seconds", 0.3, "--out", tmp_path / "a.npy", "--json"]
-    assert cli("motion", "predict", tmp_path / "model", *flags).json()["read_as"] == [caption]
+@pytest.mark.parametrize("variant", [[], ["--follow-path"], ["--attention", "full"]], ids=" ".join)
+def test_the_geometric_losses_join_the_loss(train, gaits, tmp_path, variant):
+    flags = ["--acceleration-weight", 3, "--contact-weight", 5, "--optimizer", "muon", "--log-every", 1, *variant]
+    succeed(train(gaits, tmp_path, *flags))
+    loss, denoising, acceleration, contact = (
+        column(tmp_path, name)[1] for name in ("loss", "denoising", "acceleration", "contact")
+    )
+    assert min(acceleration, contact) > 0 and loss == pytest.approx(denoising + 3 * acceleration + 5 * contact)
+
+
+def test_the_geometric_losses_need_a_predicted_pose(train, gaits, tmp_path):
+    assert "--prediction x0" in train(gaits, tmp_path, "--contact-weight", 1, "--prediction", "vel").err
 
 
 def test_import_round_trips_a_model_with_its_average_and_loss(train, gaits, tmp_path):
