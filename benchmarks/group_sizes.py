@@ -1,7 +1,7 @@
 """Do groups help at a small scale? Train with groups of 1 and of 4 nearest neighbours, at equal steps and seeds.
 
-The two need not be best at the same guidance, so each is scored at several, and its lowest mean FID is in bold. Runs
-and scores are kept under --out, so the same command resumes.
+The two need not be best at the same guidance, so each is scored at several, and its lowest mean FID is in bold.
+Runs and scores are kept under --out, so the same command resumes.
 """
 
 import argparse
@@ -51,11 +51,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/group_sizes"))
     parser.add_argument("--preset", default="tiny")
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--features", default="dinov2-s", help="the encoder that finds the neighbours")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--guidance", type=float, nargs="+", default=[1.0, 1.5, 2.0, 3.0])
+    parser.add_argument("--guidance", type=float, nargs="+", default=[1.5, 2.0, 3.0])
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--extractor", default="timm/resnet18.a1_in1k")
     options = parser.parse_args()

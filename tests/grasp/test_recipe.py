@@ -452,6 +452,12 @@ def test_other_wordings_are_none_of_the_datas(run, categorised, tmp_path):
     assert done.status == 2 and "needs one {}" in done.err
 
 
+def test_an_odd_wording_is_asked_in_the_same_pasted_scenes(run, categorised, tmp_path):
+    plain, odd = (asked(run, categorised, tmp_path, *flags)[1] for flags in ([], ["--wordings", "{}, bitte"]))
+    assert sum(row["group"] == "pasted" for row in plain) > 3
+    assert [row["text"] for row in odd] == [f"{row['text'].split()[-1]}, bitte" for row in plain]
+
+
 def test_a_transform_that_would_move_objects_from_their_labels_is_refused(make):
     from torchvision import transforms
 

@@ -1,5 +1,6 @@
 """GroupDiff as its users meet it."""
 
+import csv
 import shutil
 
 import numpy as np
@@ -8,17 +9,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
 from support import assert_agree, assert_identical, cli, column, contents, losses, records, spawn, succeed
 from support import train_small_groupdiff as train
 from torch import nn
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
+from researchkit.engine.runtime.distributed import World
 from researchkit.groupdiff.config import PRESETS, GroupDiffConfig
 from researchkit.groupdiff.data.groups import ByClass, EpochPlan
 from researchkit.groupdiff.demo import judge
+from researchkit.groupdiff.metrics import Extractor
 from researchkit.groupdiff.original.weights import describe
 from researchkit.groupdiff.recipe import GroupDiff
+from researchkit.media.images import center_crop, read_image
 
 
 def pictures(folder):
@@ -329,3 +334,26 @@ def test_tiny_learns_fashion_mnist(unpacked, tmp_path):
     seconds = max(column(tmp_path / "run", "elapsed").values())
     print(f"trained for {seconds:.0f} s; agreement {agreement:.3f}, spread {spread:.3f}")
     assert agreement >= 0.75 and 0.7 <= spread <= 1.3
+
+
+@pytest.mark.slow
+def test_small_draws_new_clothes_of_the_class_asked_for(unpacked, tmp_path):
+    data, run, drawn, table = (
+        unpacked("groupdiff/clothing"),
+        *(tmp_path / name for name in ("run", "a.npz", "a.csv")),
+    )
+    succeed(cli("groupdiff", "train", "--preset", "small", "--data", data, "--out", run, "--seed", 3))
+    flags = ["--extractor", "dinov2-s", "--count", 200, "--seed", 7, "--save-samples", drawn, "--per-sample", table]
+    scores = cli("groupdiff", "eval", run, "--data", data, *flags, "--json").json()
+    extractor = Extractor("dinov2-s", World())
+
+    def real(split):
+        files = sorted(data.glob(f"{split}/*/*"))
+        images = np.stack([np.asarray(center_crop(read_image(file), 96)) for file in files])
+        return extractor(images)["features"], [file.parent.name for file in files]
+
+    classifier = LogisticRegression(max_iter=2000).fit(*real("train"))
+    asked = [row["class"] for row in csv.DictReader(table.read_text("utf-8-sig").splitlines())]
+    agreement = classifier.score(extractor(np.load(drawn)["arr_0"])["features"], asked)
+    print(f"agreement {agreement:.3f}; of real photos {classifier.score(*real('val')):.2f}", scores)
+    assert agreement >= 0.6 and scores["near_copies"] < 0.1

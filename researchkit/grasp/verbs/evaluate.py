@@ -138,10 +138,17 @@ def _asked(
         yield target.sentence, other or "", scores
 
 # %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #35f5eb95
-def _pasted_results(model: Detecting, paster: Paster, number: int, options: EvalOptions) -> list[Result]:
+def _pasted_results(
+    model: Detecting, paster: Paster, number: int, wordings: Sequence[str], options: EvalOptions
+) -> list[Result]:
     rng = keyed_rng(options.seed, "pasted", number)
     rows = list(paster.kind_of)
     scene = paster.scene(rows[number % len(rows)], int(rng.integers(1, 4)), 0.0, Augmentation(rotation=180), rng)
+    if wordings:
+        said = [str(rng.choice(wordings)).replace("{}", one.sentence.removeprefix("the ")) for one in scene.targets]
+        scene = replace(
+            scene, targets=tuple(replace(one, sentence=new) for one, new in zip(scene.targets, said, strict=True))
+        )
     scene = replace(scene, targets=tuple(target for target in scene.targets if not model.refusal(target.sentence)))
     wrong = [target.sentence for target in (*scene.targets[1:], *scene.targets[:1])]
     asked = _asked(model, scene, wrong, PROTOCOLS[options.protocol]) if len(wrong) > 1 else iter(())
@@ -149,15 +156,17 @@ def _pasted_results(model: Detecting, paster: Paster, number: int, options: Eval
 
 # %% ../../../nbs/grasp/verbs/17_evaluate.ipynb #fc70fd51
 def _results(
-    model: Detecting, labels: LabelIndex, rows: Indices, options: EvalOptions, world: World
+    model: Detecting, labels: LabelIndex, rows: Indices, wordings: Sequence[str], options: EvalOptions, world: World
 ) -> tuple[list[Result], Skipped]:
     depth = model.description["architecture"]["use_depth"]
     swaps = Swaps(labels, rows, options.seed)
-    paster = Paster(labels, rows if options.pasted else rows[:0], None, depth, rephrase=False)
+    # Only plain English is pasted. Rewording the finished scene keeps the odd wordings, and the scene as crowded.
+    plain = reworded(labels, ["the {}"], options.seed) if wordings else labels
+    paster = Paster(plain, rows if options.pasted else rows[:0], None, depth, rephrase=False)
 
     def answer(job: int) -> list[Result]:
         if job >= len(rows):
-            return _pasted_results(model, paster, job - len(rows), options)
+            return _pasted_results(model, paster, job - len(rows), wordings, options)
         row = int(rows[job])
         entry = labels.entry(row)
         label = labels.label(row)
@@ -212,7 +221,7 @@ def evaluate(model: Detecting, options: EvalOptions, world: World) -> dict[str, 
         labels = reworded(labels, wordings, options.seed)
 
     def score() -> Scores:
-        results, skipped = _results(model, labels, chosen.rows, options, world)
+        results, skipped = _results(model, labels, chosen.rows, wordings, options, world)
         names = list(_means(results))
         summary = _summary(results)
         header = ["sample", "group", "text", "swapped_text", *names]
