@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer
 from support import assert_agree, assert_identical, cli, column, contents, losses, records, spawn, succeed
 from support import train_small_groupdiff as train
 from torch import nn
@@ -345,15 +347,14 @@ def test_small_draws_new_clothes_of_the_class_asked_for(unpacked, tmp_path):
     succeed(cli("groupdiff", "train", "--preset", "small", "--data", data, "--out", run, "--seed", 3))
     flags = ["--extractor", "dinov2-s", "--count", 200, "--seed", 7, "--save-samples", drawn, "--per-sample", table]
     scores = cli("groupdiff", "eval", run, "--data", data, *flags, "--json").json()
+    caches = cli("groupdiff", "prepare", "--preset", "small", "--data", data, "--json").json()["caches"]
+    train, val = (sorted(data.glob(f"{split}/*/*")) for split in ("train", "val"))
+    classifier = make_pipeline(Normalizer(), LogisticRegression(C=2000, max_iter=2000))
+    classifier.fit(np.load(f"{caches['features']}/features.npy"), [file.parent.name for file in train])
     extractor = Extractor("dinov2-s", World())
-
-    def real(split):
-        files = sorted(data.glob(f"{split}/*/*"))
-        images = np.stack([np.asarray(center_crop(read_image(file), 96)) for file in files])
-        return extractor(images)["features"], [file.parent.name for file in files]
-
-    classifier = LogisticRegression(max_iter=2000).fit(*real("train"))
+    photos = np.stack([np.asarray(center_crop(read_image(file), 96)) for file in val])
+    real = classifier.score(extractor(photos)["features"], [file.parent.name for file in val])
     asked = [row["class"] for row in csv.DictReader(table.read_text("utf-8-sig").splitlines())]
     agreement = classifier.score(extractor(np.load(drawn)["arr_0"])["features"], asked)
-    print(f"agreement {agreement:.3f}; of real photos {classifier.score(*real('val')):.2f}", scores)
-    assert agreement >= 0.6 and scores["near_copies"] < 0.1
+    print(f"agreement {agreement:.3f}; of real photos {real:.2f}", scores)
+    assert real >= 0.8 and agreement >= 0.6 and scores["near_copies"] < 0.1
