@@ -78,4 +78,4 @@ def foot_steps(previous: Tensor, features: Tensor) -> Tensor:
     old, new = (frame[..., 4:67].unflatten(-1, (21, 3))[..., [6, 9, 7, 10], ::2] for frame in (previous, features))
     x, z = (new + previous[..., None, 1:3]).unbind(-1)
     cos, sin = (2 * previous[..., :1]).cos(), (2 * previous[..., :1]).sin()
-    return torch.stack([cos * x - sin * z, sin * x + cos * z], -1) - old
+    return torch.stack([cos * x - sin * z, sin * x + cos * z], -1).sub(old)

@@ -107,7 +107,7 @@ class MotionObjective(Wrapper):
         """Each token's errors of acceleration and of contact, both [B, N]."""
         frames = clips["frames"]
         residual = F.pad(residual * clips["scored"][..., None], (self.model.path_channels, 0))
-        follows = (clips["group"] == clips["group"].roll(1, 1))[..., None]
+        follows: Tensor = (clips["group"] == clips["group"].roll(1, 1))[..., None]
 
         def before(values: Tensor) -> Tensor:
             return values.roll(1, 1) * follows
