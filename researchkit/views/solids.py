@@ -82,8 +82,8 @@ def solid_clip(rng: np.random.Generator, poses: Array, side: int = 32) -> NDArra
         paint = rng.uniform(0.2, 1, 3)
         colour[seen] = _stripes(rng, points, paint, 0.7 * paint, 1.2) * light[:, None]
         depth[seen] = hit[seen] * size
-    pixels: Array = colour.reshape(-1, side, 2, side, 2, 3).mean((2, 4))
-    return np.rint(255 * pixels.clip(0, 1)).astype(np.uint8)
+    pixels = colour.reshape(-1, side, 2, side, 2, 3).mean((2, 4))
+    return np.asarray(np.rint(255 * pixels.clip(0, 1)), np.uint8)
 
 # %% ../../nbs/views/10_solids.ipynb #41462d62
 def write_solids(
