@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--features", default="dinov2-s", help="the encoder that finds the neighbours")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--guidance", type=float, nargs="+", default=[1.5, 2.0, 3.0])
+    parser.add_argument("--guidance", type=float, nargs="+", default=[1.0, 1.5, 2.0, 3.0, 4.0])
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--extractor", default="timm/resnet18.a1_in1k")
     options = parser.parse_args()
