@@ -28,7 +28,7 @@ from ..data.readers import Source
 from ..inference import Detecting
 from ..labels import Label, open_scene
 from ..metrics import PROTOCOLS, Protocol, harmonic, score_question
-from ..model.geometry import Scene
+from ..model.geometry import Scene, Target
 from ...media.fingerprints import Indices
 from ...media.index import Skipped
 
@@ -144,11 +144,13 @@ def _pasted_results(
     rng = keyed_rng(options.seed, "pasted", number)
     rows = list(paster.kind_of)
     scene = paster.scene(rows[number % len(rows)], int(rng.integers(1, 4)), 0.0, Augmentation(rotation=180), rng)
+
+    def said_anew(target: Target) -> Target:
+        category = target.sentence.removeprefix("the ")
+        return replace(target, sentence=str(rng.choice(wordings)).replace("{}", category))
+
     if wordings:
-        said = [str(rng.choice(wordings)).replace("{}", one.sentence.removeprefix("the ")) for one in scene.targets]
-        scene = replace(
-            scene, targets=tuple(replace(one, sentence=new) for one, new in zip(scene.targets, said, strict=True))
-        )
+        scene = replace(scene, targets=tuple(map(said_anew, scene.targets)))
     scene = replace(scene, targets=tuple(target for target in scene.targets if not model.refusal(target.sentence)))
     wrong = [target.sentence for target in (*scene.targets[1:], *scene.targets[:1])]
     asked = _asked(model, scene, wrong, PROTOCOLS[options.protocol]) if len(wrong) > 1 else iter(())
