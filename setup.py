@@ -23,8 +23,9 @@ setup(
     package_data={"researchkit.show": ["static/*"]},
     install_requires=settings["requirements"].split(),
     extras_require={
-        "dev": settings["dev_requirements"].split() + settings["faiss_requirements"].split(),
+        "dev": [name for extra in ("dev", "faiss", "onnx") for name in settings[f"{extra}_requirements"].split()],
         "bench": settings["bench_requirements"].split(),
+        "onnx": settings["onnx_requirements"].split(),
         "faiss": settings["faiss_requirements"].split(),
     },
     entry_points={

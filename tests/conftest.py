@@ -2,12 +2,15 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from servers import Hub, serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -72,3 +75,48 @@ def typeset():
         return "".join(re.findall(r"^\.+\\\w+/\S+ (.)$", (file.parent / "page.log").read_text("latin-1"), re.M))
 
     return compile_page
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the Hugging Face Hub, which this process talks to."""
+    from huggingface_hub import constants
+
+    hub = Hub()
+    hub.down = False
+    with serving(lambda *request: (503, {}, {}) if hub.down else hub(*request)) as address:
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        monkeypatch.chdir(tmp_path)
+        torch.manual_seed(0)
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def elsewhere(tmp_path_factory):
+    """`elsewhere(*packages)` runs Python in a new environment with just those, or all but researchkit."""
+
+    def environment(*packages):
+        folder = tmp_path_factory.mktemp("elsewhere")
+        python = folder / "bin" / "python"
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        if packages:
+            subprocess.run(
+                [sys.executable, "-m", "pip", "--python", python, "install", "-q", *packages], check=True
+            )
+        else:
+            (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+
+        def run(*arguments, cwd=folder):
+            done = subprocess.run([python, "-E", *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr[-3000:]
+            return done.stdout
+
+        run("-c", "from importlib.util import find_spec; assert not find_spec('researchkit')")
+        return run
+
+    return environment

@@ -8,29 +8,10 @@ from argparse import Namespace
 import pytest
 import torch
 from safetensors.torch import load_file, save
-from servers import Hub, serving
 from support import cli, succeed
 
 import researchkit as rk
 from researchkit.engine.recipe import find_recipe
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    hub = Hub()
-    hub.down = False
-    with serving(lambda *request: (503, {}, {}) if hub.down else hub(*request)) as address:
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", hub.token)
-        monkeypatch.chdir(tmp_path)
-        torch.manual_seed(0)
-        yield hub
 
 
 def pickled(content):

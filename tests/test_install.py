@@ -25,7 +25,9 @@ def test_every_imported_library_is_a_requirement():
     settings = ConfigParser()
     settings.read(ROOT / "settings.ini")
     declared = {
-        plain(name) for key in ("requirements", "faiss_requirements") for name in settings["DEFAULT"][key].split()
+        plain(name)
+        for key in ("requirements", "faiss_requirements", "onnx_requirements")
+        for name in settings["DEFAULT"][key].split()
     }
     imported = set()
     for file in (ROOT / "researchkit").rglob("*.py"):

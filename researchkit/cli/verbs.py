@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Facts', 'agent_settings', 'as_trial', 'General', 'File', 'Model', 'Destination', 'Hardware', 'train', 'Replay',
-           'replay', 'Details', 'inspect', 'prepare', 'evaluate', 'predict', 'Upload', 'export', 'Original',
+           'replay', 'Details', 'inspect', 'prepare', 'evaluate', 'predict', 'Upload', 'Format', 'export', 'Original',
            'import_original', 'Demo', 'demo']
 
 # %% ../../nbs/cli/01_verbs.ipynb #1bc661cd
@@ -241,16 +241,25 @@ class Upload:
     public: tyro.conf.FlagCreatePairsOff[bool] = False  # make a new repository public
 
 # %% ../../nbs/cli/01_verbs.ipynb #e0c15f09
+@dataclass(frozen=True)
+class Format:
+    """For which library."""
+
+    format: str = "researchkit"  # or onnx, for encoder and grasp; or diffusers, for groupdiff
+
+# %% ../../nbs/cli/01_verbs.ipynb #e9fa5e46
 def export(recipe: RecipeClass, arguments: Sequence[str]) -> Facts:
     """Write a self-contained model folder from any checkpoint."""
-    groups = [Model(), Destination(), Upload(), General()]
-    model, output, hub, _ = parse_flags(f"researchkit {recipe.name} export", str(export.__doc__), groups, arguments)
+    groups = [Model(), Destination(), Format(), Upload(), General()]
+    model, output, library, hub, _ = parse_flags(
+        f"researchkit {recipe.name} export", str(export.__doc__), groups, arguments
+    )
     (path, checkpoint, weights) = _model_choice(model)
     out = _required(output, "out", "--out FOLDER")
     to = Upload(**hub)
     if to.push is not None:
         check_repository(to.push)
-    stored = export_model(recipe, path, out, checkpoint, weights)
+    stored = export_model(recipe, path, out, checkpoint, weights, **library)
     facts = {"model": str(out), "step": stored.step, "weights": stored.weights}
     return facts | ({"uploaded": upload(out, to.push, to.public)} if to.push else {})
 

@@ -6,11 +6,12 @@
 __all__ = ['MAX_PIXELS', 'MAX_FRAME_PIXELS', 'MAX_VIDEO_FRAMES', 'MAX_MOTION_FRAMES', 'MAX_JOINTS', 'MAX_JOINT_FRAMES',
            'MAX_ARRAY_BYTES', 'MAX_LINE', 'MAX_NESTING', 'MAX_YAML_VALUES', 'MAX_ALIASED', 'MAX_LINK_VISITS',
            'MAX_SWEEP_POINTS', 'MAX_SIDE', 'MAX_SAMPLES', 'MAX_SAMPLING_STEPS', 'UserError', 'Unreadable',
-           'unknown_name', 'over_limit']
+           'unknown_name', 'require_extra', 'over_limit']
 
 # %% ../../nbs/core/00_errors.ipynb #6556d53b
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 # %% ../../nbs/core/00_errors.ipynb #cc6868e9
 def _shortened(text: str) -> str:
@@ -53,6 +54,12 @@ def unknown_name(
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return UserError(f"{problem}; did you mean {nearest[0]!r}?")
     return UserError(f"{problem}; choose from: {listed}")
+
+# %% ../../nbs/core/00_errors.ipynb #866cdd15
+def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on without the `modules` that an extra installs."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise UserError(f"{missing[0]} is not installed; run `pip install '.[{extra}]'` in researchkit's checkout")
 
 # %% ../../nbs/core/00_errors.ipynb #fb3b570c
 MAX_PIXELS = 250_000_000  # of an image

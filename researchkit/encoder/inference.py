@@ -80,15 +80,19 @@ class Embedder(nn.Module):
     def forward(self, patches: Tensor, positions: Tensor, grids: Tensor | None = None) -> Tensor:
         return self.features(patches, positions, grids=grids)[1]
 
-    def features(
-        self, patches: Tensor, positions: Tensor, layer: int | None = None, grids: Tensor | None = None
-    ) -> tuple[Tensor | None, Tensor]:
-        """The features of each patch [B, N, D], if the network has any, and the pooled ones [B, D]."""
+    def colours(self) -> list[Sequence[float]]:
+        """The mean and the deviation that pixels from 0 to 1 are normalised with."""
         config = ViTConfig.of(self.description["network"])
         colours = [config.image_mean, config.image_std]
         if config.position_table:  # in float32, as its source's image processor has them
             colours = np.array(colours, np.float32).tolist()
-        values = normalized(patches, *colours)
+        return colours
+
+    def features(
+        self, patches: Tensor, positions: Tensor, layer: int | None = None, grids: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor]:
+        """The features of each patch [B, N, D], if the network has any, and the pooled ones [B, D]."""
+        values = normalized(patches, *self.colours())
         if not isinstance(self.network, ViT):
             if layer is not None:
                 raise UserError("a network of your own has no layers to choose from")

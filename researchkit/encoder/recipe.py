@@ -50,6 +50,7 @@ from .original.options import ONEVISION
 from .original.weights import import_model, read_centres
 from .verbs.evaluate import Baseline, evaluate
 from .verbs.explore import clip_views, write_feature_picture
+from .verbs.export import write_onnx
 from .verbs.inspect import fed_picture, inspect_sets, neighbours_picture, show_batch
 from ..engine.feeds import Transform
 from ..engine.loader import Batch
@@ -94,6 +95,7 @@ class Encoder(Recipe[EncoderConfig]):
     side_files = ("config.json", "preprocessor_config.json")
     directions = {"accuracy": "max"}
     predicts_in_parallel = True
+    export_formats = {"onnx": write_onnx}
     contracts = {
         "model": "model(patches [B, N, values], positions [B, N, 3]) -> [B, hidden_size]",
         "loss": "loss(targets' logits [B, slots], log-sum-exp of the negatives' logits [B, slots]) -> [B, slots], "

@@ -158,6 +158,8 @@ class Recipe(ABC, Generic[_C]):
     predicts_in_parallel: ClassVar[bool] = False  # whether all of torchrun's processes call `write_prediction`
     contracts: ClassVar[Mapping[str, str]] = {}  # what each of a user's parts must be like
     companions: ClassVar[Mapping[str, FrozenComponent]] = {}  # by the name of their folder in an export
+    # What `export --format` offers. Each writes a model into an empty folder, and returns its use in Markdown.
+    export_formats: ClassVar[Mapping[str, Callable[[Any, Path], str]]] = {}
     directions: ClassVar[Mapping[str, str]] = {}  # min or max: which is better, for each score that is no loss
     flags: frozenset[str] = frozenset()  # the settings that the command or the call named
     borrowed: Mapping[str, str | None] = MappingProxyType({})  # published weights that it loaded, with licences

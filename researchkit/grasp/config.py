@@ -235,14 +235,14 @@ PRESETS["crog-reference"] = _CROG | {"reference": True, "outputs": "both"}
 # %% ../../nbs/grasp/06_config.ipynb #f948141d
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(Settings):
-    """Find grasps for a sentence in photos. Writes JSON to --out, and a picture beside it."""
+    """Find grasps for a sentence in photos or a video. Writes JSON to --out, and an overlay beside it."""
 
-    images: tyro.conf.Positional[tuple[Path, ...]] = ()  # photos, folders or globs
+    images: tyro.conf.Positional[tuple[Path, ...]] = ()  # photos, folders or globs; or one video
     text: str | None = None  # what to grasp
     count: Samples = 5  # grasps for each photo, at most
     min_score: Share = 0.0  # leave out grasps that score lower
     jaw: Amount | None = None  # the fingers' width in the photo's pixels; by default as in the training data
-    depth: tuple[Path, ...] = ()  # an aligned depth map for each photo, paired by name or else in order
+    depth: tuple[Path, ...] = ()  # an aligned depth map for each photo or frame, paired by name or else in order
     depth_scale: Amount | None = None  # metres in a unit of depth; by default 0.001 for integers, else 1
     intrinsics: tuple[float, ...] = ()  # FX FY CX CY in the photo's pixels; with --depth, adds 3D poses
 

@@ -56,8 +56,11 @@ from .original.options import CROG
 from .tabletop import write_tabletops
 from .verbs.evaluate import evaluate
 from .verbs.explore import grasp_views
+from .verbs.export import write_onnx
 from .verbs.inspect import answers_picture, batch_picture, inspect_data
+from .verbs.video import write_video_prediction
 from ..media.index import Skipped, Splits
+from ..media.video import VIDEO_SUFFIXES
 from ..show.grids import show_picture
 from ..show.panels import View
 from ..show.report import Section
@@ -124,6 +127,7 @@ class Grasp(Recipe[GraspConfig]):
     original = CROG
     directions = dict.fromkeys(["j1", "j5", "mask_iou", "pr50", "pr60", "pr70", "pr80", "pr90"], "max")
     companions = {"text_encoder": FrozenComponent(("architecture", "text_encoder"))}
+    export_formats = {"onnx": write_onnx}
     contracts = {
         "model": "model(uint8 images [B, 3, H, W], Q sentences, owners [Q], depth) -> [Q, maps, H / 4, W / 4]",
         "loss": "loss(raw [Q, 5, h, w], targets [Q, 5, h, w], focus [Q, h, w]) -> [Q], or a dictionary of such",
@@ -257,7 +261,8 @@ class Grasp(Recipe[GraspConfig]):
 
     @classmethod
     def write_prediction(cls, model: Any, options: PredictOptions, out: Path) -> dict[str, Any]:
-        return write_prediction(model, options, out)
+        is_video = any(path.suffix.lower() in VIDEO_SUFFIXES for path in options.images)
+        return (write_video_prediction if is_video else write_prediction)(model, options, out)
 
     @classmethod
     def evaluate(cls, model: Any, options: EvalOptions, world: World) -> dict[str, Any]:

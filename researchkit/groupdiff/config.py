@@ -94,7 +94,7 @@ class EvalOptions(Sampling):
 # %% ../../nbs/groupdiff/07_config.ipynb #a65c3285
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Settings):
-    """Make a model folder from a GroupDiff, facebookresearch/DiT, willisma/SiT or MAR checkpoint."""
+    """Make a model folder from a GroupDiff, DiT, SiT or MAR checkpoint, or from diffusers' DiT folder."""
 
     source: Literal["groupdiff", "dit", "sit", "repa", "mar"] | None = None  # the project; by default detected
     weights: Literal["ema", "raw"] | None = None  # by default ema, where there is one
@@ -117,6 +117,8 @@ class GroupDiffConfig(Sampling, TrainConfig):
     patch_size: Positive = 4  # the side of the square that makes one token
     qk_norm: bool = False  # normalise each head's queries and keys
     noise_schedule: Literal["linear", "cosine"] = "linear"  # DiT's table of noise levels
+    like_diffusers: bool = False  # DiT: with the time features and the ε of diffusers' DiT
+    block_embedders: bool = False  # DiT: each block embeds the time and the class by itself, as there
     head_width: Positive = 96  # MAR: of the diffusion head
     head_depth: Positive = 2  # MAR: that head's blocks
     class_copies: Positive = 64  # MAR: how many tokens carry the class
@@ -194,7 +196,7 @@ class GroupDiffConfig(Sampling, TrainConfig):
     def unused(self) -> dict[str, str]:
         needs = super().unused()
         if self.arch != "dit":
-            needs["noise_schedule"] = "--arch dit"
+            needs |= dict.fromkeys(["noise_schedule", "like_diffusers", "block_embedders"], "--arch dit")
         if self.arch != "mar":
             needs |= dict.fromkeys(["head_width", "head_depth", "class_copies", "dropout"], "--arch mar")
         by_features = "features", "neighbours", "neighbour_threshold", "faiss_index", "faiss_kind"

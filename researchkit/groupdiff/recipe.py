@@ -32,15 +32,18 @@ from .data.feed import LatentSource, MaskedFeed, NoisedFeed, Prepared, prepare_d
 from .data.groups import EpochPlan, GroupedPass
 from .data.index import open_data, survey
 from .demo import DEMO, write_digits
-from .inference import Generator, MARGenerator, make_process, preview_rows, write_prediction
+from .inference import Generator, preview_rows, write_prediction
 from .metrics import Extractor, Reference
 from .model.adapt import adapt_weights
+from .model.generation import make_process
 from .model.tokenizers import Decoder
 from .objective import DiffusionObjective, MARObjective
+from .original.diffusers_dit import import_dit, transformer_folder
 from .original.options import GROUPDIFF
 from .original.weights import describe, import_model, refuse_other_meaning, settings_of
 from .verbs.evaluate import evaluate, score, score_names
 from .verbs.explore import group_views
+from .verbs.export import write_diffusers
 from .verbs.inspect import inspect_folders, inspect_latents
 from ..media.index import Skipped, Splits, subsample
 from ..show.grids import show_images
@@ -64,6 +67,11 @@ class GroupDiff(Recipe[GroupDiffConfig]):
     original = GROUPDIFF
     directions = {"fid": "min", "sfid": "min", "inception_score": "max", "precision": "max", "recall": "max"}
     companions = {"autoencoder": FrozenComponent(("tokenizer", "name"), "vae")}
+    export_formats = {"diffusers": write_diffusers}
+    weight_files = tuple(
+        f"transformer/diffusion_pytorch_model.{kind}" for kind in ("safetensors", "safetensors.index.json", "bin")
+    )
+    side_files = ("config.json", "../scheduler/*.json", "../vae/config.json", "../vae/diffusion_pytorch_model.*")
     contracts = {
         "model": "model(x_t [B, C, H, W], t, labels, slots, groups) -> [B, C, H, W], with 2C channels for DiT",
         "loss": "loss(output, x0, x_t, t, noise) -> [B], or a dictionary of such",
@@ -80,7 +88,7 @@ class GroupDiff(Recipe[GroupDiffConfig]):
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Generator:
-        return (MARGenerator if description["arch"] == "mar" else Generator)(description, network)
+        return Generator(description, network)
 
     @classmethod
     def settings_of(cls, description: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +104,8 @@ class GroupDiff(Recipe[GroupDiffConfig]):
 
     @classmethod
     def import_model(cls, file: Path, options: ImportOptions) -> Conversion:
-        return import_model(file, options)
+        folder = transformer_folder(file)
+        return import_dit(folder, options) if folder else import_model(file, options)
 
     @classmethod
     def example(cls, folder: Path) -> Example:

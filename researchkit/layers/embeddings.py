@@ -16,12 +16,13 @@ from torch import Tensor, nn
 def time_features(
     t: Tensor,  # [...], whole or fractional
     size: int = 256,  # even
+    shift: int = 0,  # with 1, the slowest frequency is exactly 1 / 10,000
 ) -> Tensor:
     """Float32 sinusoids of `t`, [..., size]: cosines, then sines."""
     if size % 2:
         raise ValueError(f"time features come in pairs, so their size cannot be {size}")
     n = size // 2
-    frequencies = torch.exp(-math.log(10_000) * torch.arange(n, dtype=torch.float32, device=t.device) / n)
+    frequencies = torch.exp(-math.log(10_000) * torch.arange(n, dtype=torch.float32, device=t.device) / (n - shift))
     angles = t.float().unsqueeze(-1) * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
@@ -29,8 +30,9 @@ def time_features(
 class TimeEmbedding(nn.Module):
     """Times [...] to vectors [..., width]."""
 
-    def __init__(self, width: int, features: int = 256) -> None:
+    def __init__(self, width: int, features: int = 256, shift: int = 0) -> None:
         super().__init__()
+        self.shift = shift
         self.features = features
         self.mlp = nn.Sequential(nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))
         self.reset_parameters()
@@ -44,7 +46,7 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, t: Tensor) -> Tensor:
         dtype = next(self.parameters()).dtype
-        embedding: Tensor = self.mlp(time_features(t, self.features).to(dtype))
+        embedding: Tensor = self.mlp(time_features(t, self.features, self.shift).to(dtype))
         return embedding
 
 # %% ../../nbs/layers/00_embeddings.ipynb #16871664

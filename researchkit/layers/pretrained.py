@@ -10,6 +10,7 @@ __all__ = ['Source', 'find_model', 'quiet_transformers', 'fingerprint_of', 'expl
 import hashlib
 import json
 import os
+import posixpath
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -167,7 +168,7 @@ def models_among(files: Sequence[str], preferred: Sequence[str] = ()) -> list[st
         for file in whole
         if not (file.removesuffix(_INDEX).endswith(".bin") and PurePosixPath(file).parent in safe_folders)
     ]
-    return sorted([file for file in models if PurePosixPath(file).name in preferred] or models)
+    return sorted([file for file in models if any(map(PurePosixPath(file).match, preferred))] or models)
 
 # %% ../../nbs/layers/03_pretrained.ipynb #1b46a72a
 def choose_file(repository: str, files: Sequence[str], within: str = "", preferred: Sequence[str] = ()) -> str:
@@ -187,7 +188,7 @@ def choose_file(repository: str, files: Sequence[str], within: str = "", preferr
 def files_beside(chosen: str, files: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """The shards of `chosen`, and the files whose path from its folder matches one of `patterns`."""
     folder = PurePosixPath(chosen).parent
-    wanted = [(folder / pattern).as_posix() for pattern in patterns]
+    wanted = [posixpath.normpath(folder / pattern) for pattern in patterns]
     shards = [file for file in files if re.sub(_SHARD, "", file) + _INDEX == chosen]
     return [file for file in files if any(fnmatchcase(file, pattern) for pattern in wanted)] + shards
 

@@ -255,6 +255,13 @@ class Video:
             result[numbers == number] = self.upright(_to_rgb(scaler, frame, *stored, interpolation))
         return result
 
+    def each_frame(self) -> Iterator[NDArray[np.uint8]]:
+        """All frames in order, one at a time."""
+        scaler = VideoReformatter()
+        height, width = self.index.size
+        for frame in self.decoded(range(len(self))):
+            yield self.upright(_to_rgb(scaler, frame, height, width, "bicubic"))
+
     def frames_at(self, seconds: ArrayLike, size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
         """The frames that are on the screen at those times; the first or last one outside the video."""
         rounding = 6e-4  # many containers keep whole milliseconds

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import tyro
 from annotated_types import Gt
 
 from researchkit.core.config import (
@@ -235,12 +236,17 @@ class SamplingOptions(Settings):
 # %% ../../nbs/motion/06_config.ipynb #19dc940a
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(SamplingOptions):
-    """Make a motion from one prompt, or from several in turn. --out ends in .npy, .bvh, .npz, .mp4 or .gif."""
+    """Make a motion from one prompt, or from several in turn. --out is .npy, .bvh, .glb, .npz, .mp4 or .gif."""
 
     text: tuple[str, ...] = ()  # a prompt; repeat the flag for the next
     seconds: tuple[Amount, ...] = ()  # how long each prompt lasts; by default 4
     history: Path | None = None  # a capture or a features file to continue; it starts the result
     path: Path | None = None  # for a path model: a capture, features, or each frame's turn and two steps
+    waypoints: str | None = None  # for a path model: points x,z on the floor in metres, as "0,0 2,0 2,3"
+    rig: Path | None = None  # a BVH file, whose skeleton the .bvh or .glb has in place of ours
+    joint_map: Path | None = None  # a YAML file naming the BVH joints that are not found
+    up_axis: Axis | None = None  # of the rig and the captures; by default guessed for each
+    no_plant_feet: tyro.conf.FlagCreatePairsOff[bool] = False  # leave a .bvh or .glb raw, as other files are
     features: bool = False  # write the model's features to an .npy file, instead of joints
     beside: tuple[Path, ...] = ()  # captures or features files to play beside it in a video
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -23,9 +24,11 @@ from ..core.randomness import keyed_rng
 from ..layers.text import tokenizer_beside, umt5_file
 from ..media.outputs import Output
 from .config import DataSettings, MotionConfig, PredictOptions, SamplingOptions
+from .data.readers import CaptureReader
+from .data.retarget import read_rig
 from .data.store import capture_reader, read_features
-from .data.writers import Motion, check_suffix, save_comparison, write_array
-from .model.features import Decoder
+from .data.writers import RIG_SUFFIXES, Motion, check_suffix, save_comparison, write_array
+from .model.features import Decoder, Place
 from .model.network import Denoiser, Text, lay_out, open_encoder
 from researchkit.motion.model.sampling import (
     FeatureStream,
@@ -36,6 +39,7 @@ from researchkit.motion.model.sampling import (
 )
 from .model.schedule import Flow, TimestepSchedule
 from .model.skeleton import Array
+from .model.waypoints import Route, parse_waypoints
 
 # %% ../../nbs/motion/16_inference.ipynb #8014a7cd
 _NETWORK = ("width", "mlp_width", "heads", "depth", "time_width", "time_scale", "spatial_shape", "rope_split")
@@ -132,15 +136,21 @@ _TOP_SPEED = 11.0  # metres a second, which a sprinter just fails to hold
 _RUNNING = 4.0  # which every model may be asked for
 _TOP_TURNING = 4 * np.pi  # of the first column, in a second
 
+_WALKING = 1.1  # the speed along waypoints, unless a duration is given
 
+
+def _top_speed(model: Any) -> float:
+    known = float(model.mean[1:3].norm() + 6 * model.std[1:3].max()) * float(model.fps)
+    return min(max(known, _RUNNING), _TOP_SPEED)
+
+# %% ../../nbs/motion/16_inference.ipynb #c7bd6e5a
 def check_path(steps: Array, model: Any) -> None:
     """Refuse `steps` [frames, 3] that cannot be turns and steps."""
     fps = model.fps
-    known = float(model.mean[1:3].norm() + 6 * model.std[1:3].max()) * fps
     second = np.ones(max(round(fps), 1))
     metres = np.convolve(np.hypot(steps[:, 1], steps[:, 2]), second).max()
     turning = np.abs(np.convolve(steps[:, 0], second)).max()
-    top = min(max(known, _RUNNING), _TOP_SPEED)
+    top = _top_speed(model)
     if metres > top or turning > _TOP_TURNING:
         fast = f"covers {metres:.1f} m in a second, and this model follows at most {top:.1f}"
         problem = fast if metres > top else "spins faster than a body can"
@@ -318,17 +328,41 @@ class MotionModel(nn.Module):
             )
         return np.concatenate([*pieces, source.flush()], axis=1)
 
+    def _through(
+        self, waypoints: ArrayLike, text: str | Sequence[str], seconds: Any, history: Array | None
+    ) -> tuple[list[str], Array]:
+        """The prompt and the step of each frame."""
+        decoder = Decoder(layout := self.description["representation"], rest=self.rest)
+        if history is not None:
+            decoder(history)
+        route = Route(waypoints, decoder.place or Place())
+        if seconds is None:
+            seconds = max(route.length / _WALKING, 1) / max(np.size(text), 1)
+        prompts = timeline(text, seconds, self.fps)
+        if route.length * self.fps / len(prompts) > (top := 0.8 * _top_speed(self)):
+            raise UserError(
+                f"the waypoints make {route.length:.1f} m in {len(prompts) / self.fps:.1f} seconds, and this model "
+                f"follows at most {top:.1f} m in a second; give more --seconds, or check that they are in metres"
+            )
+        return prompts, route.steps(len(prompts), self.fps, layout)
+
     def predict(
         self,
         text: str | Sequence[str],  # one prompt, or several in turn
-        seconds: float | Sequence[float] = 4.0,  # of each
+        seconds: float | Sequence[float] | None = None,  # of each; by default 4, or a walk through the waypoints
         path: Array | None = None,  # for a path model: [frames, 3 or more], the first channels of features
         history: Array | None = None,  # features [T, channels] to continue; they start the result
+        waypoints: ArrayLike | None = None,  # for a path model, in place of `path`: points (x, z), in metres
         **options: Any,
     ) -> Motion:
         """Generate a whole motion."""
         chosen = SamplingOptions().updated(options)
-        prompts = timeline(text, seconds, self.fps)
+        if waypoints is None:
+            prompts = timeline(text, 4.0 if seconds is None else seconds, self.fps)
+        elif path is not None or not self.path_channels:
+            raise UserError("waypoints need a model that was trained with --follow-path, and no other path")
+        else:
+            prompts, path = self._through(waypoints, text, seconds, history)
         paths = None
         if path is not None:
             if np.ndim(path) != 2 or len(path) < len(prompts) or np.shape(path)[1] < 3:
@@ -347,8 +381,8 @@ class MotionModel(nn.Module):
         return Motion(features, self.fps, prompts, chosen.smoothing, self.rest)
 
 # %% ../../nbs/motion/16_inference.ipynb #5d46532a
-def _features(model: MotionModel, path: Path, *widths: int) -> Array:
-    features = read_features(path, capture_reader(model.data_settings()))[0]
+def _features(model: MotionModel, reader: CaptureReader, path: Path, *widths: int) -> Array:
+    features = read_features(path, reader)[0]
     if not len(features) or (widths and features.shape[1] not in widths):
         raise Unreadable(
             path, f"it gives features {list(features.shape)}, and the model has {len(model.mean)} channels"
@@ -357,26 +391,34 @@ def _features(model: MotionModel, path: Path, *widths: int) -> Array:
 
 # %% ../../nbs/motion/16_inference.ipynb #795fb008
 def _check(options: PredictOptions, out: Path) -> None:
-    suffix = check_suffix(out)
+    suffix = check_suffix(out, bool(options.rig))
+    files = [path for path in (options.rig, options.history, options.path, *options.beside) if path]
+    if (options.joint_map or options.up_axis) and not files:
+        raise UserError("--joint-map and --up-axis say how to read a file; give --rig, or leave them out")
     if not options.text:
         raise UserError('say what should happen, such as --text "a person walks forward"')
     if options.features and suffix != ".npy":
         raise UserError(f"--features writes an .npy file, not {out}")
     if options.beside and suffix not in (".mp4", ".gif"):
         raise UserError(f"--beside needs a video, not {out}; end its name in .mp4 or .gif")
-    Output(out, inputs=[path for path in (options.history, options.path, *options.beside) if path])
+    Output(out, inputs=files)
 
 
 def write_prediction(model: MotionModel, options: PredictOptions, out: Path) -> dict[str, Any]:
     """Carry out the `predict` verb."""
     _check(options, out)
-    history = _features(model, options.history, len(model.mean)) if options.history else None
-    path = _features(model, options.path, 3, len(model.mean)) if options.path else None
+    reader = capture_reader(model.data_settings(options.joint_map, options.up_axis))
+    rig = read_rig(options.rig, reader.joint_map, reader.up) if options.rig else None
+    history = _features(model, reader, options.history, len(model.mean)) if options.history else None
+    path = _features(model, reader, options.path, 3, len(model.mean)) if options.path else None
+    waypoints = None
+    if options.waypoints is not None:  # a rig's strides are longer or shorter than the model's
+        waypoints = parse_waypoints(options.waypoints) / (rig.scale(model.rest) if rig else 1)
     others = {
-        f"{place}: {file.name}": Motion(_features(model, file), model.fps, rest=model.rest)
+        f"{place}: {file.name}": Motion(_features(model, reader, file), model.fps, rest=model.rest)
         for place, file in enumerate(options.beside, start=1)
     }
-    motion = model.predict(options.text, options.seconds or 4.0, path, history, **options.sampling())
+    motion = model.predict(options.text, options.seconds or None, path, history, waypoints, **options.sampling())
     if not np.isfinite(motion.features).all():
         raise UserError("the model's motion is not finite; try another --checkpoint, or --precision fp32")
     if options.features:
@@ -384,5 +426,7 @@ def write_prediction(model: MotionModel, options: PredictOptions, out: Path) -> 
     elif others:
         save_comparison(out, {"generated": motion} | others)
     else:
-        motion.save(out)
-    return {"out": str(out), "frames": len(motion.features), "fps": model.fps}
+        motion.save(out, rig, not options.no_plant_feet)
+    facts = {"out": str(out), "frames": len(motion.features), "fps": model.fps}
+    facts["feet"] = "planted" if out.suffix.lower() in RIG_SUFFIXES and not options.no_plant_feet else "raw"
+    return facts | ({"rig_unit": rig.unit, "rig_up": rig.up} if rig else {})

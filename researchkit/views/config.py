@@ -149,6 +149,7 @@ class PredictOptions(Settings):
     source: tyro.conf.Positional[tuple[Path, ...]] = ()  # a video, a folder of photos, or the photos
     image_size: tuple[Side, ...] = ()  # the side, or height and width; by default as in training
     max_frames: Positive | None = None  # use this many, evenly spread; by default all photos, or up to 32 frames
+    cameras: Path | None = None  # render along these instead: a transforms.json, or a COLMAP model's folder
     nearest: Positive | None = None  # render each stretch from this many nearby views; by default from all
     steps: Frames = 9  # frames of the video from one camera to the next
     fps: Annotated[float, Interval(ge=0.01, le=1000)] = 15.0  # of the video

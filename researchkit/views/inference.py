@@ -30,8 +30,9 @@ from ..media.outputs import OutputFolder, first_bytes, refuse_inside_data
 from ..media.paths import files_in
 from ..media.video import write_video
 from .config import PredictOptions, ViewsConfig, picture_size, stride_of
-from .data.camera_files import ESTIMATED
+from .data.camera_files import ESTIMATED, KnownCameras
 from .data.colmap import stored_picture
+from .data.given_cameras import in_scene, read_cameras
 from .data.index import find_scenes
 from .data.readers import Arrays, Photos, Scene
 from .metrics import psnr, trivial_guesses
@@ -123,6 +124,16 @@ class Reconstruction:
         cameras = cameras.map(lambda part: part.to(self.frames.device))
         for start in range(0, len(cameras), chunk):
             yield from to_pixels(self.network.render(cache or self.cache, cameras[None, start : start + chunk])[0])
+
+    def place(self, known: KnownCameras) -> tuple[Cameras, int]:
+        """A file's cameras as `render` takes them, and how many of the scene's photos they were aligned by."""
+        scene = self.scene
+        names = [scene.paths[at].name if isinstance(scene, Photos) else f"frame_{at:06d}" for at in self.indices]
+        height, width = scene.picture(int(self.indices[0])).shape[:2]
+        cameras, shared = in_scene(
+            known, self.cameras, names, (self.frames.shape[1], self.frames.shape[2]), (height, width)
+        )
+        return cameras.map(lambda values: values.to(self.cameras.f)), shared
 
     def fly_through(
         self, steps: int = 9, nearest: int | None = None, chunk: int = 8
@@ -314,31 +325,48 @@ def _write_colmap(folder: Path, shots: list[_Shot], check: SelfCheck) -> None:
 _NAMES = ("transforms.json", "path.mp4", "colmap/cameras.txt", "colmap/images.txt", "colmap/points3D.txt")
 
 
-def _checked_folder(out: Path, source: tuple[Path, ...]) -> OutputFolder:
+def _checked_folder(out: Path, source: tuple[Path, ...], others: Sequence[Path]) -> OutputFolder:
     refuse_inside_data(out, source)
     if binary := next(out.glob("colmap/*.bin"), None):
         raise UserError(f"{binary} is of another COLMAP model, which would be lost; choose another --out folder")
     inputs = [path for path, _ in files_in(source, IMAGE_SUFFIXES)] if out.exists() else []
     head = first_bytes(out / "transforms.json", 2**26)
     frames = re.findall(r'"(images/frame_\d+\.png)"', head.decode(errors="replace"))
-    return OutputFolder(out, _NAMES, inputs, unlisted=[*_NAMES, *frames] if ESTIMATED.encode() in head else [])
+    return OutputFolder(
+        out, _NAMES, [*inputs, *others], unlisted=[*_NAMES, *frames] if ESTIMATED.encode() in head else []
+    )
 
 # %% ../../nbs/views/12_inference.ipynb #54650526
+def _kept(pictures: Iterator[NDArray[np.uint8]], folder: Path) -> Iterator[NDArray[np.uint8]]:
+    for number, picture in enumerate(pictures):
+        write_image(folder / f"{number:06d}.png", picture)
+        yield picture
+
+# %% ../../nbs/views/12_inference.ipynb #c2b3673e
 def write_prediction(model: Synthesizer, options: PredictOptions, out: Path) -> dict[str, Any]:
     """Carry out the `predict` verb."""
-    folder = _checked_folder(out, options.source)
+    known = read_cameras(options.cameras) if options.cameras else None
+    if known and (options.nearest or options.steps != PredictOptions.steps):
+        raise UserError("--cameras renders each camera once, from all views; leave --steps and --nearest out")
+    folder = _checked_folder(out, options.source, [known.path] if known else [])
     found = model.predict(options.source, options.image_size, options.max_frames)
-    length = (len(found.cameras) - 1) * options.steps + 1
+    length = len(known.poses) if known else (len(found.cameras) - 1) * options.steps + 1
+    given: dict[str, Any] = {}
     with folder.writing() as staged:
         shots = _shots(found, out, staged)
         check = found.check()
         _write_transforms(staged / "transforms.json", shots, check, out)
         _write_colmap(staged / "colmap", shots, check)
-        film = found.fly_through(options.steps, options.nearest, options.chunk)
+        if known:
+            cameras, shared = found.place(known)
+            film = _kept(found.render(cameras, options.chunk), staged / "renders")
+            given = {"renders": str(out / "renders"), "aligned_by_photos": shared}
+        else:
+            film = found.fly_through(options.steps, options.nearest, options.chunk)
         write_video(staged / "path.mp4", tracked(film, length, "rendering"), options.fps)
     files = {"transforms": out / "transforms.json", "colmap": out / "colmap", "video": out / "path.mp4"}
     files["images"] = shots[0].path.parent  # COLMAP's --image_path
     if check.warning:
         log.warning(check.warning)
     paths = {name: str(path) for name, path in files.items()}
-    return {"cameras": len(shots), "video_frames": length, **paths, **check.facts()}
+    return {"cameras": len(shots), "video_frames": length, **paths, **given, **check.facts()}

@@ -24,6 +24,7 @@ from researchkit.grasp.model.maps import TargetCoder
 from researchkit.grasp.model.network import GraspNetwork
 from researchkit.grasp.recipe import Grasp
 from researchkit.grasp.tabletop import tabletop, write_tabletops
+from researchkit.media.video import Video, write_video
 from researchkit.media.weights import read_weights
 
 QUIET = {"steps": 2, "eval_every": 0, "log_every": 1, "device": "cpu"}
@@ -48,6 +49,38 @@ def run(make, tmp_path_factory):
 
 def predict(run, image, out, *flags, text="the red hammer"):
     return cli("grasp", "predict", run, image, "--text", text, "--out", out, *flags)
+
+
+def test_a_video_gets_a_line_and_an_overlay_for_each_frame(run, example, tmp_path, monkeypatch):
+    frames = [np.asarray(Image.open(example.data / f"000{number}.png")) for number in (1, 2, 3)]
+    write_video(clip := tmp_path / "clip.mp4", frames, 10)
+    expected = [rk.load(run).predict(frame, "the red hammer").grasps for frame in Video(clip).frames(range(3))]
+    calls, forward = [], ClipText.forward
+    monkeypatch.setattr(ClipText, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
+    for out in (tmp_path / "clip.jsonl", tmp_path):  # the second replaces the first
+        succeed(predict(run, clip, out))
+    lines = [json.loads(line) for line in (tmp_path / "clip.jsonl").read_text().splitlines()]
+    assert [(line["time"], line["grasps"]) for line in lines] == list(zip([0, 0.1, 0.2], expected, strict=True))
+    assert len(calls) == 2 and Video(tmp_path / "clip.overlay.mp4").frames([2]).shape == (1, 32, 64, 3)
+    (tmp_path / "mine.overlay.mp4").write_text("mine")
+    assert "would be lost" in predict(run, clip, tmp_path / "mine.jsonl").err
+    assert (
+        "3 frames, and there are 1 depth" in predict(run, clip, tmp_path, "--depth", example.data / "0001.png").err
+    )
+
+
+@pytest.mark.parametrize(
+    "intrinsics, message",
+    [
+        ((0, 50, 32, 16), "above 0"),
+        ((50, float("nan"), 32, 16), "above 0"),
+        ((50, 50, 16, 40), "centre lies outside"),
+        ((0.8, 1.6, 0.5, 0.5), "more than 157"),
+    ],
+)
+def test_intrinsics_must_belong_to_the_photo(run, example, intrinsics, message):
+    with pytest.raises(UserError, match=f"0001.png, of 64 × 32.*{message}"):
+        rk.load(run).predict(example.data / "0001.png", "it", depth=np.ones((32, 64)), intrinsics=intrinsics)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 500), (2000, 9), (90, 160)])

@@ -112,12 +112,16 @@ class PositionTable(nn.Module):
         resized: Tensor = F.interpolate(planes, tuple(grid), mode="bicubic", antialias=self.antialias)
         return resized[0].flatten(1).T
 
-    def forward(self, x: Tensor, positions: Tensor, grids: Tensor) -> Tensor:
-        """[B, 1 + N, D] for patches [B, N, D] at positions [B, N, 3], on grids [B, 2]."""
-        distinct, which = grids.long().unique(dim=0, return_inverse=True)
-        tables = torch.cat([self.resized(grid) for grid in distinct.tolist()])
-        starts = distinct.prod(1).cumsum(0) - distinct.prod(1)
-        rows = starts[which, None] + positions[..., 1] * distinct[which, 1:] + positions[..., 2]
+    def forward(self, x: Tensor, positions: Tensor, grids: Tensor | tuple[int, int]) -> Tensor:
+        """[B, 1 + N, D] for patches [B, N, D] at positions [B, N, 3], on grids [B, 2] or all on one."""
+        if isinstance(grids, tuple):
+            tables = self.resized(grids)
+            rows = positions[..., 1] * grids[1] + positions[..., 2]
+        else:
+            distinct, which = grids.long().unique(dim=0, return_inverse=True)
+            tables = torch.cat([self.resized(grid) for grid in distinct.tolist()])
+            starts = distinct.prod(1).cumsum(0) - distinct.prod(1)
+            rows = starts[which, None] + positions[..., 1] * distinct[which, 1:] + positions[..., 2]
         placed = x + F.embedding(rows, tables).to(x.dtype)
         return torch.cat([self.class_token.expand(x.shape[0], -1, -1), placed], 1)
 
@@ -253,8 +257,8 @@ class ViT(nn.Module):
         output_hidden_states: bool = False,
         pool: bool = True,
         maps: list[Tensor] | None = None,
-        grids: Tensor
-        | None = None,  # [B or 1, 2]: a frame's rows and columns; by default as far as positions reach
+        # A frame's rows and columns, or [B, 2] of them; by default as far as the positions reach.
+        grids: Tensor | tuple[int, int] | None = None,
     ) -> Encoding:
         """Encode normalised patches [B, N, C·p²] at positions [B or 1, N, 3]."""
         config = self.config
@@ -299,9 +303,6 @@ class ViT(nn.Module):
             patches = patches.gather(1, visible_indices.long()[..., None].expand(-1, -1, patches.shape[2]))
         if patch_positions is None:
             patch_positions = positions_of(visible_indices, grid)
-        grids = None
-        if self.positions:
-            grids = patch_positions.new_tensor([grid])
-            if (patch_positions[..., 1:] >= grids).any():
-                raise ValueError(f"patch_positions lie outside the frame's {grid[0]} x {grid[1]} patches")
-        return self.encode(patches, patch_positions, output_hidden_states, pool, maps, grids)
+        if self.positions and (patch_positions[..., 1:] >= patch_positions.new_tensor(grid)).any():
+            raise ValueError(f"patch_positions lie outside the frame's {grid[0]} x {grid[1]} patches")
+        return self.encode(patches, patch_positions, output_hidden_states, pool, maps, grid)

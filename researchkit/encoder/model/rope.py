@@ -13,7 +13,9 @@ from torch import Tensor
 def positions_of(indices: Tensor, grid: tuple[int, int]) -> Tensor:
     """(t, h, w) along a new last axis, for flat `indices` on frames of `grid` rows and columns."""
     rows, columns = grid
-    return torch.stack([indices // (rows * columns), indices // columns % rows, indices % columns], -1)
+    lines = indices // columns
+    times = lines // rows
+    return torch.stack([times, lines - times * rows, indices - lines * columns], -1)  # % does not export to ONNX
 
 # %% ../../../nbs/encoder/model/01_rope.ipynb #4189d86b
 def rope_angles(positions: Tensor, head_width: int, theta: float = 10_000.0) -> Tensor:

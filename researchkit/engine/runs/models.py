@@ -36,7 +36,7 @@ from ..runtime.checkpoints import Checkpoint, list_checkpoints, write_tensors
 from ..runtime.distributed import pick_device
 from ..state import load_weights
 from ...layers.pretrained import explained, fetch_weights, find_model
-from ...media.outputs import checksums, replacing_files, unchanged
+from ...media.outputs import MANIFEST, checksums, replacing_files, unchanged
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #391c3b58
 def download(name: str) -> Path | None:
@@ -74,8 +74,15 @@ def upload(folder: Path, name: str, public: bool = False) -> str:
     from huggingface_hub import HfApi
 
     check_repository(name)
-    manifest = json.loads((folder / "config.json").read_bytes()).get("manifest", {})
-    patterns = [glob.escape(file) for file in ("config.json", "model.safetensors", *manifest)]
+    if _is_ours(folder):
+        files = [
+            "config.json",
+            "model.safetensors",
+            *json.loads((folder / "config.json").read_bytes()).get("manifest", {}),
+        ]
+    else:  # in another library's format
+        files = read_record(folder / MANIFEST, "manifest", 1)["files"]
+    patterns = [glob.escape(file) for file in files]
     remedy = f"the folder {folder} is complete; check the network and `hf auth login`, and try again"
     with explained(f"cannot upload to {name}", remedy):
         hub = HfApi()
@@ -351,8 +358,10 @@ def is_foreign(path: Path) -> bool:
         return download(str(path)) is None
     if path.is_file():
         return not _is_ours(path.parent)
+    if (path / "model_index.json").is_file():  # a diffusers pipeline
+        return True
     config = path / "config.json"
-    marks = b'"model_type"', b'"architecture"'  # of transformers and of timm
+    marks = b'"model_type"', b'"architecture"', b'"_class_name"'  # of transformers, timm and diffusers
     return config.is_file() and any(mark in config.read_bytes() for mark in marks) and not _is_ours(path)
 
 # %% ../../../nbs/engine/runs/15_models.ipynb #8d728465

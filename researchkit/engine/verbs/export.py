@@ -22,7 +22,7 @@ from typing import Any
 
 import yaml
 
-from ...core.errors import UserError
+from ...core.errors import UserError, unknown_name
 from ...core.secrets import REDACTED, map_strings, redact, secret_line, without_home, without_secrets
 from ..config import parse_name
 from ..recipe import Conversion, Extras, RecipeClass
@@ -31,7 +31,7 @@ from ..runs.folder import code_record
 from ..runs.models import Original, StoredModel, model_files, open_model, with_entry
 from ..runs.scores import evaluations, logged_scores, read_metrics, run_of, scores_of
 from ..runs.trained import UNCHECKED_VALIDATION, validation_is_checked
-from ...media.outputs import Output, refuse_inputs
+from ...media.outputs import Output, OutputFolder, refuse_inputs
 
 # %% ../../../nbs/engine/verbs/37_export.ipynb #b873fa94
 def shareable(value: Any) -> Any:
@@ -82,19 +82,24 @@ def _usage(stored: StoredModel, companions: Sequence[str]) -> list[str]:
     return [_block("python", code), *needs]
 
 # %% ../../../nbs/engine/verbs/37_export.ipynb #82822b94
-def model_card(stored: StoredModel, companions: Sequence[str] = ()) -> str:
+def model_card(
+    stored: StoredModel,
+    companions: Sequence[str] = (),
+    library: str = "researchkit",  # that opens the folder
+    usage: str | None = None,  # for another library, in Markdown
+) -> str:
     """The `README.md` of a model folder, with the front matter that the Hub reads."""
     scores = [
         (name, "not finite" if value is None else f"{value:.4g}", protocol or "mean over the validation split")
         for name, value, protocol in stored.report.get("scores", [])
     ]
     settings = stored.report.get("settings") or shareable(stored.description)
-    front = yaml.safe_dump({"library_name": "researchkit", "tags": ["researchkit", stored.recipe]})
+    front = yaml.safe_dump({"library_name": library, "tags": ["researchkit", stored.recipe]})
     paragraphs = [
         f"---\n{front}---",
         f"# A {_text(stored.recipe)} model",
         f"Made with researchkit. These are the {stored.weights} weights of step {stored.step}.",
-        *["## Use", *_usage(stored, companions)],
+        *["## Use", *([usage] if usage else _usage(stored, companions))],
         "## Scores",
         *(_table(["Score", "Value", "Protocol"], scores) if scores else ["None was recorded for these weights."]),
         *["## Origin and licence", *_origins(stored.lineage)],
@@ -248,16 +253,38 @@ def _report(stored: StoredModel, run: Path | None) -> dict[str, Any]:
     return dict(shareable({"settings": settings, "scores": scores}))
 
 # %% ../../../nbs/engine/verbs/37_export.ipynb #baee8e45
+def _write_format(recipe: RecipeClass, stored: StoredModel, source: Path, out: Path, name: str) -> None:
+    if stored.own_network:
+        raise UserError(f"{source} has a network of your own, and only researchkit's can be exported as {name}")
+    with OutputFolder(out, ["README.md"], list(model_files(source))).writing() as staged:
+        usage = recipe.export_formats[name](stored.build(source, recipe), staged)
+        for config in staged.rglob("*config.json"):
+            config.write_text(json.dumps(_anonymous(json.loads(config.read_bytes())), indent=2), "utf-8")
+        card = model_card(replace(stored, lineage=shareable(stored.lineage)), (), name, usage)
+        (staged / "README.md").write_bytes(card.encode(errors="backslashreplace"))
+
+# %% ../../../nbs/engine/verbs/37_export.ipynb #ac4383b5
 def export_model(
-    recipe: RecipeClass, path: Path, out: Path, checkpoint: str = "last", weights: str | None = None
+    recipe: RecipeClass,
+    path: Path,
+    out: Path,
+    checkpoint: str = "last",
+    weights: str | None = None,
+    format: str = "researchkit",  # or one of the recipe's `export_formats`
 ) -> StoredModel:
     """Carry out the `export` verb."""
+    if format not in (known := ["researchkit", *recipe.export_formats]):
+        raise unknown_name("format", format, known, f"the {recipe.name} recipe")
     _check_folder(out)
     refuse_inputs(out / "config.json", model_files(path))
     stored = open_model(path, checkpoint, weights)
     if stored.recipe != recipe.name:
         raise UserError(f"{path} holds a {stored.recipe} model; use 'researchkit {stored.recipe} export'")
-    write_shared(recipe, replace(stored, report=_report(stored, run_of(path))), out)
+    reported = replace(stored, report=_report(stored, run_of(path)))
+    if format == "researchkit":
+        write_shared(recipe, reported, out)
+    else:
+        _write_format(recipe, reported, path, out, format)
     return stored
 
 # %% ../../../nbs/engine/verbs/37_export.ipynb #643f4aa0

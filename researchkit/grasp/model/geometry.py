@@ -192,6 +192,16 @@ class Intrinsics(NamedTuple):
     cx: float
     cy: float
 
+    def fault(self, photo: Size) -> str | None:
+        """Why these cannot belong to a photo of that size, or None."""
+        if not all(0 < focal < math.inf for focal in self[:2]):
+            return "a focal length must be a number above 0"
+        if not (0 < self.cx < photo[0] and 0 < self.cy < photo[1]):
+            return "the centre lies outside it"
+        if 10 * self.fx < photo[0] or 10 * self.fy < photo[1]:  # as with millimetres, or fractions of the size
+            return "the focal length would see more than 157°"
+        return None
+
 # %% ../../../nbs/grasp/model/01_geometry.ipynb #fed18216
 def _depth_at(grasp: Floats, depth: NDArray[Any]) -> float | None:
     u, v = axes_of(grasp)

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Maps', 'STRIDE', 'width_unit', 'draw_maps', 'find_peaks', 'grasps_at', 'decode_maps', 'rasterise', 'box_points',
            'raster_iou', 'crog_iou', 'lgd_iou', 'raster_maps', 'reference_letterbox', 'resample', 'reference_maps',
-           'on_photo', 'all_five', 'Frame', 'as_inputs', 'as_scored', 'as_targets', 'Peaks', 'TargetCoder']
+           'on_photo', 'all_five', 'Frame', 'as_inputs', 'as_scored', 'as_targets', 'activated', 'Peaks', 'TargetCoder',
+           'mask_on_photo', 'grasps_on_photo']
 
 # %% ../../../nbs/grasp/model/02_maps.ipynb #e923de9b
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +89,9 @@ def find_peaks(
     border: int = 0,  # and at least this far from the edge
 ) -> NDArray[np.int64]:
     """The (row, column) of at most `count` peaks, highest first."""
-    from scipy.ndimage import maximum_filter
-
-    highest_nearby = maximum_filter(quality, 2 * distance + 1, mode="nearest")
+    highest_nearby = np.pad(quality, distance, mode="edge")
+    for length in quality.shape:  # down the columns, then along the rows
+        highest_nearby = reduce(np.maximum, (highest_nearby[at : at + length] for at in range(2 * distance + 1))).T
     places = np.argwhere((quality == highest_nearby) & (quality > threshold))
     places = places[((places >= border) & (places < np.subtract(quality.shape, border))).all(1)]
     places = places[np.argsort(-quality[tuple(places.T)], kind="stable")]
@@ -258,6 +260,15 @@ def as_targets(target: Target, canvas: Size) -> Maps:
     return np.concatenate([mask[None], maps])
 
 # %% ../../../nbs/grasp/model/02_maps.ipynb #012ed2ad
+def activated(raw: Maps, reference: bool) -> Maps:
+    """One question's raw outputs [5, h, w], in the units of its targets."""
+    logits = raw if reference else raw + PRIOR
+    sigmoid = 0.5 + 0.5 * np.tanh(np.nan_to_num(logits) / 2)
+    plain = np.nan_to_num(raw)
+    width = sigmoid[4:] if reference else plain[4:]
+    return np.concatenate([sigmoid[:2], plain[2:4], width])
+
+# %% ../../../nbs/grasp/model/02_maps.ipynb #a4d8fa4d
 class Peaks(NamedTuple):
     """A paper's rules for reading maps of the photo's size."""
 
@@ -316,17 +327,13 @@ class TargetCoder:
 
     def activated(self, raw: Maps) -> Maps:
         """One question's raw outputs [5, h, w], in the units of its targets."""
-        logits = raw if self.reference else raw + PRIOR
-        sigmoid = 0.5 + 0.5 * np.tanh(np.nan_to_num(logits) / 2)
-        plain = np.nan_to_num(raw)
-        width = sigmoid[4:] if self.reference else plain[4:]
-        return np.concatenate([sigmoid[:2], plain[2:4], width])
+        return activated(raw, self.reference)
 
     def grasps(self, raw: Maps, frame: Frame, count: int, rules: Peaks | None = None) -> Floats:
         """[at most count, 6]: rectangles in the photo's pixels, and their scores, best first."""
         maps = self.activated(raw)[1:]
         if rules is None and not self.reference:
-            return _on_the_photo(maps, frame, count, self.jaw)
+            return grasps_on_photo(maps, frame, count, self.jaw)
         rules = rules or Peaks(2, 0.0, 20.0)
         unit = width_unit(frame.canvas) / scale_of(frame.matrix)
         if self.reference:
@@ -343,7 +350,7 @@ class TargetCoder:
         chance = self.activated(raw)[:1]
         if self.reference:
             return np.asarray(on_photo(chance, frame.matrix, frame.photo, frame.canvas)[0] > MASK_THRESHOLD)
-        return _enlarged(chance[0], frame) > MASK_THRESHOLD
+        return mask_on_photo(chance[0], frame)
 
 # %% ../../../nbs/grasp/model/02_maps.ipynb #32494258
 def _photo_in_cells(frame: Frame) -> Floats:
@@ -357,7 +364,13 @@ def _enlarged(values: Maps, frame: Frame) -> Maps:
     return np.array(Image.fromarray(values).resize(frame.photo, Image.Resampling.BICUBIC, tuple(box)))
 
 # %% ../../../nbs/grasp/model/02_maps.ipynb #547e94df
-def _on_the_photo(maps: Maps, frame: Frame, count: int, jaw: float) -> Floats:
+def mask_on_photo(chance: Maps, frame: Frame) -> NDArray[np.bool_]:
+    """The mask of an activated map [h, w], at the photo's size."""
+    return _enlarged(chance, frame) > MASK_THRESHOLD
+
+# %% ../../../nbs/grasp/model/02_maps.ipynb #25e06f25
+def grasps_on_photo(maps: Maps, frame: Frame, count: int, jaw: float) -> Floats:
+    """The best grasps in four activated maps, in the photo's pixels. None lies in the padding."""
     (left, top), (right, bottom) = _photo_in_cells(frame)
     inside = np.zeros_like(maps[0])
     inside[int(top) : int(np.ceil(bottom)), int(left) : int(np.ceil(right))] = 1

@@ -65,11 +65,11 @@ def _adapt_dit(
     stored: Mapping[str, Tensor], network: GroupDiT, names: tuple[Sequence[str], Sequence[str]], notes: list[str]
 ) -> dict[str, Tensor]:
     classes, slots = "y_embedder.embedding_table.weight", "sample_embedder.embedding_table.weight"
-    rows, null = stored[classes][:-1], stored[classes][-1:]
-    tables = {
-        classes: torch.cat([adapt_classes(rows, null, *names, notes), null]),
-        slots: adapt_slots(stored[slots], network.num_slots, notes),
-    }
+    tables = {slots: adapt_slots(stored[slots], network.num_slots, notes)}
+    for key in (key for key in stored if key.endswith(classes)):
+        rows, null = stored[key][:-1], stored[key][-1:]
+        if key == classes or len(rows) == len(names[0]):  # a new block's table is not the stored model's
+            tables[key] = torch.cat([adapt_classes(rows, null, *names, notes if key == classes else []), null])
     _, tokens, width = network.pos_embed.shape
     before = stored["pos_embed"].shape[1]
     if tokens != before:

@@ -79,17 +79,22 @@ class GroupAttention(nn.Module):
 class Block(nn.Module):
     """A transformer block steered by one condition vector an image."""
 
-    def __init__(self, width: int, heads: int, qk_norm: bool = False) -> None:
+    t_embedder: nn.Module  # only a network with `block_embedders` gives it these two
+    y_embedder: nn.Module
+
+    def __init__(self, width: int, heads: int, qk_norm: bool = False, mlp_eps: float = 1e-6) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
         self.attn = GroupAttention(width, heads, qk_norm)
-        self.norm2 = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
+        self.norm2 = nn.LayerNorm(width, eps=mlp_eps, elementwise_affine=False)
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU("tanh"), fc2=nn.Linear(4 * width, width))
         )
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
 
-    def forward(self, h: Tensor, c: Tensor, runs: Runs) -> Tensor:
+    def forward(self, h: Tensor, c: Tensor, runs: Runs, t: Tensor | None = None, y: Tensor | None = None) -> Tensor:
+        if t is not None:
+            c = c + self.t_embedder(t) + self.y_embedder(y)
         shift1, scale1, gate1, shift2, scale2, gate2 = self.adaLN_modulation(c).unsqueeze(1).chunk(6, dim=-1)
         h = h + gate1 * self.attn(modulate(self.norm1(h), shift1, scale1), runs)
         output: Tensor = h + gate2 * self.mlp(modulate(self.norm2(h), shift2, scale2))
@@ -168,6 +173,8 @@ class GroupDiT(nn.Module):
         learn_variance: bool,  # doubles the output's channels
         qk_norm: bool = False,
         sequence_length: int = 0,  # if not 0, inputs are [B, C, length], and the two sizes above are unused
+        like_diffusers: bool = False,  # with the time features and the ε of diffusers' DiT
+        block_embedders: bool = False,  # each block embeds the time and the class by itself, as there
     ) -> None:
         super().__init__()
         if heads < 1 or width % heads or width % 4:
@@ -182,10 +189,15 @@ class GroupDiT(nn.Module):
 
         self.register_buffer("pos_embed", torch.empty(1, sequence_length or self.side**2, width))
         self.x_embedder = PatchEmbedding(channels, width, self.patch_size, sequence=sequence_length > 0)
-        self.t_embedder = TimeEmbedding(width)
+        self.t_embedder = TimeEmbedding(width, shift=like_diffusers)
         self.y_embedder = Lookup(num_classes + 1, width)
         self.sample_embedder = Lookup(num_slots, width)
-        self.blocks = nn.ModuleList(Block(width, heads, qk_norm) for _ in range(depth))
+        mlp_eps = 1e-5 if like_diffusers else 1e-6
+        self.blocks = nn.ModuleList(Block(width, heads, qk_norm, mlp_eps) for _ in range(depth))
+        self.block_embedders = block_embedders
+        for block in self.blocks if block_embedders else ():
+            block.t_embedder = TimeEmbedding(width, shift=like_diffusers)
+            block.y_embedder = Lookup(num_classes + 1, width)
         self.final_layer = FinalLayer(width, self.patch_size**2 * channels * (2 if learn_variance else 1))
         self.reset_parameters()
 
@@ -225,10 +237,12 @@ class GroupDiT(nn.Module):
             raise UserError(f"this model takes samples of shape {self.input_shape}, not {tuple(x.shape[1:])}")
         runs = as_runs(groups, x.shape[0])
         h = self.x_embedder(x) + self.pos_embed  # [B, T, D]
-        c = self.t_embedder(t) + self.y_embedder(y) + self.sample_embedder(slots)  # [B, D]
+        slot = self.sample_embedder(slots)
+        c = self.t_embedder(t) + self.y_embedder(y) + slot  # [B, D]
+        steering = (slot, runs, t, y) if self.block_embedders else (c, runs)
         recompute = self.grad_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
-            h = checkpoint(block, h, c, runs, use_reentrant=False) if recompute else block(h, c, runs)
+            h = checkpoint(block, h, *steering, use_reentrant=False) if recompute else block(h, *steering)
         tokens: Tensor = self.final_layer(h, c)  # [B, T, p²·outputs]
         return tokens.transpose(1, 2) if self.sequence_length else unpatchify(tokens, self.side, self.patch_size)
 

@@ -167,7 +167,7 @@ FLOW_SAMPLERS = ("sde", "sde-reference", "euler", "heun")
 # %% ../../../nbs/groupdiff/model/03_sampling.ipynb #dba1db2a
 def count_steps(process: Process, steps: str) -> int:
     """How many states sampling will yield."""
-    if isinstance(process, GaussianDiffusion):
+    if process.learns_variance:
         return len(kept_steps(steps))
     if not re.fullmatch(r"[0-9]{1,9}", steps.strip()) or int(steps) < 1:
         raise UserError(f"a flow model takes a plain count of steps, at least 1, such as '50', not {steps!r}")
@@ -180,7 +180,7 @@ def count_steps(process: Process, steps: str) -> int:
 # %% ../../../nbs/groupdiff/model/03_sampling.ipynb #1854f64f
 def check_sampler(process: Process, sampler: str, steps: str) -> None:
     """Raise `UserError` unless `sampler` and `steps` suit `process`."""
-    is_diffusion = isinstance(process, GaussianDiffusion)
+    is_diffusion = process.learns_variance  # not isinstance: an exported pipeline has two copies of each class
     kind, suitable = ("diffusion", DIFFUSION_SAMPLERS) if is_diffusion else ("flow", FLOW_SAMPLERS)
     if sampler not in DIFFUSION_SAMPLERS + FLOW_SAMPLERS:
         raise unknown_name("sampler", sampler, suitable)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights', 'SOURCES', 'add_slot_table', 'drop_variance', 'reverse_time', 'without_repa_parts', 'convert_weights',
            'read_architecture', 'load_network', 'Imported', 'read_original', 'describe', 'settings_of',
-           'refuse_other_meaning', 'import_model']
+           'refuse_other_meaning', 'as_conversion', 'import_model']
 
 # %% ../../../nbs/groupdiff/original/18_weights.ipynb #15382a76
 import argparse
@@ -282,7 +282,7 @@ def _recorded_count(args: Mapping[str, Any], *names: str) -> int | None:
 class Imported:
     """Another project's checkpoint, in our terms."""
 
-    source: str  # one of `SOURCES`
+    source: str  # one of `SOURCES`, or diffusers
     model: str  # the objective: "dit", "sit" or "mar"
     architecture: dict[str, Any]  # the arguments of `GroupDiT` or `MAR`
     tensors: dict[str, Tensor]  # that network's whole state, in float32
@@ -328,6 +328,7 @@ def read_original(
 # %% ../../../nbs/groupdiff/original/18_weights.ipynb #0d16430e
 _SHARED = ("patch_size", "width", "depth", "heads")
 _MAR_ONLY = ("head_width", "head_depth", "class_copies")
+_DIFFUSERS = ("like_diffusers", "block_embedders")  # described only where they are true
 
 
 def describe(
@@ -346,6 +347,7 @@ def describe(
             "learn_variance": config.arch == "dit",
             "qk_norm": config.qk_norm,
         }
+        network |= {name: True for name in _DIFFUSERS if config.arch == "dit" and getattr(config, name)}
         network["sequence_length"] = shape[1] if len(shape) == 2 else 0
     return {
         "arch": config.arch,
@@ -363,7 +365,7 @@ def describe(
 def settings_of(description: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a run takes from the model it starts from."""
     network, tokenizer = description["network"], description["tokenizer"]
-    settings = {name: network[name] for name in (*_SHARED, *_MAR_ONLY, "qk_norm") if name in network}
+    settings = {name: network[name] for name in (*_SHARED, *_MAR_ONLY, *_DIFFUSERS, "qk_norm") if name in network}
     settings |= {name: description[name] for name in ("arch", "noise_schedule", "image_size") if description[name]}
     settings |= {
         "channels": tokenizer["image_channels"],
@@ -412,14 +414,15 @@ def _original_sampling(found: Imported) -> dict[str, Any]:
         return PAPER_SAMPLING[found.model]
     if found.source == "dit":
         return {"guided_channels": 3}
+    if found.source == "diffusers":
+        return {"guidance": 4.0, "sampling_method": "ddim", "sampling_steps": "ddim50"}
     if found.source == "sit":
         return {"guided_channels": 3, "sampling_method": "sde"}
     return {}
 
 # %% ../../../nbs/groupdiff/original/18_weights.ipynb #84b5659e
-def import_model(file: Path, options: ImportOptions) -> Conversion:
-    """A GroupDiff, DiT, SiT, REPA or MAR checkpoint as a model of ours."""
-    found = read_original(file, options.weights, options.source, options.heads, options.patch_size)
+def as_conversion(found: Imported, options: ImportOptions, file_name: str) -> Conversion:
+    """Converted weights, with the description that makes them a model of ours."""
     network = found.architecture
     notes = list(found.notes)
     channels = network["channels"]
@@ -439,7 +442,7 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
         "scale": scale,
         "fingerprint": None,
     }
-    settings = {key: network[key] for key in (*_SHARED, *_MAR_ONLY, "qk_norm") if key in network}
+    settings = {key: network[key] for key in (*_SHARED, *_MAR_ONLY, *_DIFFUSERS, "qk_norm") if key in network}
     settings |= {
         "arch": found.model,
         "group_size": network.get("num_slots", 1),
@@ -448,7 +451,15 @@ def import_model(file: Path, options: ImportOptions) -> Conversion:
     settings["image_size"] = None if length else {"pixels": shape[1], "sdvae": 8 * shape[1]}.get(name or "")
     config = GroupDiffConfig().updated(settings | _original_sampling(found))
     description = describe(config, _class_names(options.classes, network["num_classes"]), shape, tokenizer)
-    description["imported"] = {"file": file.name, "source": found.source, "notes": notes}
+    description["imported"] = {"file": file_name, "source": found.source, "notes": notes}
     tensors = {f"denoiser.{key}": value for key, value in found.tensors.items()}
-    licence = "non-commercial, if these are DiT's released weights" if found.source == "dit" else None
+    licence = (
+        "non-commercial, if these are DiT's released weights" if found.source in ("dit", "diffusers") else None
+    )
     return Conversion(description, tensors, found.weights, notes, licence=licence)
+
+# %% ../../../nbs/groupdiff/original/18_weights.ipynb #98c9ad84
+def import_model(file: Path, options: ImportOptions) -> Conversion:
+    """A GroupDiff, DiT, SiT, REPA or MAR checkpoint as a model of ours."""
+    found = read_original(file, options.weights, options.source, options.heads, options.patch_size)
+    return as_conversion(found, options, file.name)

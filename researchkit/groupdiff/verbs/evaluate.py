@@ -20,7 +20,7 @@ from ...core.progress import tracked
 from ...engine.runtime.distributed import World
 from ...engine.verbs.evaluate import Scores, Selection, eval_rows, map_samples, run_eval, split_for_eval
 from ..config import EvalOptions
-from ..inference import Generator, sampling_unit
+from ..inference import Generator
 from researchkit.groupdiff.metrics import (
     Extractor,
     Features,
@@ -33,6 +33,7 @@ from researchkit.groupdiff.metrics import (
     write_samples,
     write_statistics,
 )
+from ..model.generation import sampling_unit
 from ..model.tokenizers import Images
 from ...layers.frechet import frechet_distance
 from ...media.folders import ClassFolders, scan_class_folders

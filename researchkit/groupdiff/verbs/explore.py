@@ -21,7 +21,8 @@ from ..config import GroupDiffConfig
 from ..data.feed import prepare_data
 from ..data.groups import ByNeighbours
 from ..data.index import Data, open_data
-from ..inference import Generator, sampling_unit
+from ..inference import Generator
+from ..model.generation import sampling_unit
 from ...media.images import center_crop, read_image, to_array, to_uint8
 from ...media.index import subsample
 from ...show.grids import tile

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNITS', 'handedness', 'Mapped', 'map_joints', 'read_array', 'read_rest', 'read_smpl', 'write_smpl', 'guess_unit',
-           'guess_up', 'starts_with_jump', 'Capture', 'CaptureReader']
+           'customary_up', 'guess_up', 'starts_with_jump', 'Capture', 'CaptureReader']
 
 # %% ../../../nbs/motion/data/09_readers.ipynb #e242e48f
 from collections.abc import Mapping
@@ -237,6 +237,11 @@ def _lean(joints: Array) -> str:
     return ("-" if direction[axis] < 0 else "") + "xyz"[axis]
 
 # %% ../../../nbs/motion/data/09_readers.ipynb #5cc851b9
+def customary_up(rest: Array) -> str:
+    """The axis that a rig with the rest pose [22, 3] most likely has up."""
+    return "z" if _lean(rest) == "z" else "y"
+
+# %% ../../../nbs/motion/data/09_readers.ipynb #4390ce29
 def _on_feet(joints: Array, axis: str) -> Array:
     """For each frame, whether a foot is the lowest part along `axis`, about level, and well below the pelvis."""
     heights = joints @ axis_named(axis)
@@ -331,7 +336,7 @@ class CaptureReader:
             weights, against_names = map_joints(rig, points, self.joint_map)
         except UserError as error:
             raise Unreadable(path, str(error)) from error
-        return weights @ points, rig.fps, "z" if _lean(weights @ rig.rest()) == "z" else "y", against_names
+        return weights @ points, rig.fps, customary_up(weights @ rig.rest()), against_names
 
     def read(self, path: Path) -> Capture:
         """The body in a file."""

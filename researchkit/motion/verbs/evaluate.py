@@ -251,6 +251,7 @@ def evaluate(model: MotionModel, options: EvalOptions, world: World) -> dict[str
         table = [[split.entries[row["number"]].clip.name, *(row[name] for name in columns)] for row in rows]
         protocol = _protocol(model, settings, chosen.split, options, evaluator, rows)
         values["repeats"] = options.repeats
+        values["feet"] = "raw"  # planting would hide the model's own skating
         return Scores(values, protocol, len(rows), data.skipped, ["clip", *columns], table)
 
     return run_eval(scores, chosen.narrowed(chosen.rows[[entry.row for entry in split.entries]]), options, world)

@@ -128,16 +128,19 @@ def _json_matrix(frame: dict[str, Any]) -> NDArray[np.float64]:
     return np.asarray(matrix[:3] * [1, -1, -1, 1])
 
 # %% ../../../nbs/views/data/07_camera_files.ipynb #4285fcb1
-def read_transforms(path: Path) -> KnownCameras:
+def read_transforms(
+    path: Path,
+    named: bool = True,  # whether each camera must name its picture
+) -> KnownCameras:
     """A `transforms.json` of Instant NGP or Nerfstudio."""
     content = read_json(path, errors="replace")
     try:
         shared = _settings(content)
         frames = [shared | _settings(frame) for frame in shared["frames"] if frame]
-        names = [str(frame["file_path"]).strip() for frame in frames]
+        names = [str(frame["file_path"] if named else frame.get("file_path", "")).strip() for frame in frames]
         matrices = [_json_matrix(frame) for frame in frames]
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-        form = "`frames`, each with a file_path and a 4 × 4 transform_matrix"
+        form = f"`frames`, each with {'a file_path and ' * named}a 4 × 4 transform_matrix"
         raise Unreadable(path, f"it should list {form}") from error
     try:
         lenses = [_json_lens(frame) for frame in frames]
