@@ -138,8 +138,6 @@ def check_grasp(python, source, photos, tmp_path, text="Pass the red hammer, itâ
     model, folder = rk.load(source), exported("grasp", source, tmp_path / "onnx")
     depth = np.asarray(read_image(photos[0]).convert("L"), np.float32) // 8 / 16
     np.save(tmp_path / "depth.npy", depth)
-    # CROG's resampling rounds a few pixels the other way in numpy.
-    tolerance = 1e-2 if model.coder.reference else 1e-4
     for files in (photos[:1], photos):
         found = json.loads(python("-c", ASK, text, *files, cwd=folder))
         maps, masks = np.load(tmp_path / "maps.npy"), np.load(tmp_path / "masks.npy")
@@ -153,9 +151,9 @@ def check_grasp(python, source, photos, tmp_path, text="Pass the red hammer, itâ
                 "grasp",
                 np.abs(best[:5] - answer.rectangles[0]).max(),
             )
-            np.testing.assert_allclose(maps[number], expected, atol=tolerance, rtol=0)
-            np.testing.assert_allclose(best[:5], answer.rectangles[0], atol=500 * tolerance)
-            assert abs(best[5] - answer.scores[0]) < tolerance and (masks[number] != answer.mask).mean() < 1e-3
+            np.testing.assert_allclose(maps[number], expected, atol=1e-4, rtol=0)
+            np.testing.assert_allclose(best[:5], answer.rectangles[0], atol=0.01)
+            assert abs(best[5] - answer.scores[0]) < 1e-4 and (masks[number] != answer.mask).mean() < 1e-3
 
 
 SMALL = as_flags(GraspConfig.small_network | {"image_layers": [1, 1, 1, 1], "pretrained": False, "paste": 0})

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,14 @@ import nbformat
 import pytest
 import yaml
 from nbclient import NotebookClient
+from sklearn.datasets import load_sample_image
 from support import cli, losses, spawn, succeed
 
+from researchkit.cli.flags import as_flags
 from researchkit.engine.recipe import find_recipe
+from researchkit.media.images import write_image
+from researchkit.motion.data.bvh import write_bvh
+from researchkit.motion.gaits import gait
 
 pytestmark = pytest.mark.slow
 
@@ -81,3 +87,43 @@ def test_a_tutorial_runs_at_a_few_steps(path, tmp_path, monkeypatch):
         out for cell in notebook.cells for out in cell.get("outputs", []) if "image/png" in out.get("data", {})
     ]
     assert len(pictures) >= 2 and next(tmp_path.glob("researchkit-tutorials/*/run/model"))
+
+
+LAST_STEPS = {  # the run that each guide names, and what the other program's environment holds
+    "encoder": ("runs/e", ("numpy", "pillow", "onnxruntime")),
+    "grasp": ("runs/a", ("numpy", "pillow", "onnxruntime", "tokenizers")),
+    "groupdiff": ("runs/a", ()),
+    "views": ("runs/a", ("pycolmap",)),
+    "motion": ("runs/m", ("bpy",)),
+}
+
+
+@pytest.mark.parametrize("recipe", LAST_STEPS)
+def test_a_guide_ends_with_a_step_that_runs_without_researchkit(recipe, elsewhere, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    out, packages = LAST_STEPS[recipe]
+    example = find_recipe(recipe).example(tmp_path / "data")
+    if recipe == "groupdiff":
+        for folder in list(example.data.rglob("1")):
+            folder.rename(folder.with_name("cats"))
+    succeed(cli(recipe, "train", "--data", example.data, "--out", out, *as_flags(example.settings), "--steps", 2))
+    photo = load_sample_image("china.jpg")
+    for number, name in enumerate(["cat.jpg", "photo.jpg", "photos/garden/a.jpg", "photos/garden/b.jpg"]):
+        write_image(name, photo[:, 20 * number :][:, :500])
+    write_bvh("hero.bvh", gait("wave", 5), 30)
+    (guide,) = (ROOT / "nbs" / "guides").glob(f"*_{recipe}.ipynb")
+    python, outputs = elsewhere(*packages), []
+    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", nbformat.read(guide, 4).cells[-1].source):
+        for program, *arguments in (
+            map(shlex.split, code.splitlines()) if language == "sh" else [["python", "-c", code]]
+        ):
+            if program == "researchkit":
+                succeed(cli(*arguments))
+            else:
+                outputs.append(python(*arguments, cwd=tmp_path))
+    (said,) = outputs
+    if made := {"encoder": "features.npy", "groupdiff": "cat.png"}.get(recipe):
+        assert (tmp_path / made).stat().st_size
+    else:
+        assert {"grasp": '"angle"', "views": "b.jpg [", "motion": "glTF import finished"}[recipe] in said

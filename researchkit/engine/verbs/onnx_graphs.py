@@ -25,8 +25,11 @@ Inputs = Mapping[str, Tensor]
 def _verify(path: Path, network: nn.Module, inputs: Inputs) -> None:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    found = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        found = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+    except Exception as error:  # its errors have no base class of their own
+        raise UserError(f"onnxruntime cannot run {path.name}, so it was not kept: {error}") from error
     for theirs, ours in zip(found, network(**inputs), strict=True):
         expected = ours.float().numpy()
         if not np.isfinite(expected).all():

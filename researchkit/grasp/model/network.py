@@ -51,7 +51,10 @@ class _WithCoordinates(nn.Module):
         self.conv1 = _conv(norm, width + 2, width, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, columns = (torch.linspace(-1, 1, side, device=x.device, dtype=x.dtype) for side in x.shape[2:])
+        if torch.compiler.is_exporting():  # linspace would fix the graph's size
+            rows, columns = (2 * torch.arange(side) / (side - 1) - 1 for side in x.shape[2:])
+        else:
+            rows, columns = (torch.linspace(-1, 1, side, device=x.device, dtype=x.dtype) for side in x.shape[2:])
         places = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).expand(x.shape[0], -1, -1, -1)
         out: Tensor = self.conv1(torch.cat([x, places], 1))
         return out
@@ -130,7 +133,7 @@ class Decoder(nn.Module):
     def forward(self, x: Tensor, text: Words) -> Tensor:
         _, width, rows, columns = x.shape
         across, down = _positions(columns, width // 2, x.device), _positions(rows, width // 2, x.device)
-        places = torch.cat([across.repeat(rows, 1), down.repeat_interleave(columns, 0)], 1)
+        places = torch.cat([across.expand(rows, -1, -1), down[:, None].expand(-1, columns, -1)], 2).flatten(0, 1)
         z = x.flatten(2).mT
         keys = text.words + _positions(text.words.shape[1], width, x.device)
         for layer in self.layers:

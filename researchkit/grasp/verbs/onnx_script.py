@@ -44,7 +44,10 @@ class OnnxDetector:
         else:
             from tokenizers import Tokenizer
 
-            tokens = Tokenizer.from_file(str(self.folder / "tokenizer.json")).encode(sentence).ids
+            tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+                tokenizer = tokenizer.compile()
+            tokens = list(tokenizer.encode(sentence).ids)
         most = settings["max_tokens"]
         if len(tokens) > most and not settings["cut_sentences"]:
             raise ValueError(f"the sentence has {len(tokens)} tokens, and the model reads {most}; shorten it")
