@@ -118,7 +118,10 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list):
-            words += [f"--{flag}", *map(str, value)]
+            words += [
+                f"--{flag}",
+                *(str(one) for part in value for one in (part if isinstance(part, list | tuple) else [part])),
+            ]
         else:
             words += [f"--{flag}={value}"] if str(value).startswith("-") else [f"--{flag}", str(value)]
     return words

@@ -118,7 +118,9 @@ def test_predict_says_which_feet_it_wrote(run, rigs, tmp_path):
     )
     shutil.copy(rigs / "zup_mixed_orders.bvh", rig := tmp_path / "rig.bvh")
     assert predict("c.glb", "--rig", rig).json()["rig_up"] == "z"
+    (tmp_path / "ansi.bvh").write_text(rig.read_text().replace("JOINT ", "JOINT ü", 1), "cp1252")
     for done, message in [
+        (predict("d.bvh", "--rig", tmp_path / "ansi.bvh"), "save the file as UTF-8"),
         (predict("rig.bvh", "--rig", rig), "also an input"),
         (predict("a.mp4", "--rig", rig), "cannot hold a rig"),
         (predict("d.bvh", "--rig", rigs / "rotation_first_root.bvh"), "rotation_first_root.bvh: no human body"),

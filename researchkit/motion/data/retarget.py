@@ -156,6 +156,10 @@ def _mover(file: Bvh, joints: dict[str, int]) -> int:
 def read_rig(path: Path, joint_map: JointMap | None = None, up: str | None = None) -> Rig:
     """The skeleton of a BVH file. Its frames, if it has any, show its unit and which way is up."""
     file = read_bvh(path, least_frames=0)
+    if garbled := [name for name in file.names if "\N{REPLACEMENT CHARACTER}" in name]:
+        raise Unreadable(
+            path, f"the name {garbled[0]!r} is not UTF-8, and could not be kept; save the file as UTF-8"
+        )
     points = file.positions()
     try:
         weights = map_joints(file, points, joint_map).weights
