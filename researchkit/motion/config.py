@@ -244,6 +244,7 @@ class PredictOptions(SamplingOptions):
     path: Path | None = None  # for a path model: a capture, features, or each frame's turn and two steps
     waypoints: str | None = None  # for a path model: points x,z on the floor in metres, as "0,0 2,0 2,3"
     rig: Path | None = None  # a BVH file, whose skeleton the .bvh or .glb has in place of ours
+    rig_unit: Literal["m", "cm", "mm", "dm", "in", "ft", "CMU"] | None = None  # by default guessed for an adult
     joint_map: Path | None = None  # a YAML file naming the BVH joints that are not found
     up_axis: Axis | None = None  # of the rig and the captures; by default guessed for each
     no_plant_feet: tyro.conf.FlagCreatePairsOff[bool] = False  # leave a .bvh or .glb raw, as other files are

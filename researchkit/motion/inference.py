@@ -393,8 +393,10 @@ def _features(model: MotionModel, reader: CaptureReader, path: Path, *widths: in
 def _check(options: PredictOptions, out: Path) -> None:
     suffix = check_suffix(out, bool(options.rig))
     files = [path for path in (options.rig, options.history, options.path, *options.beside) if path]
-    if (options.joint_map or options.up_axis) and not files:
-        raise UserError("--joint-map and --up-axis say how to read a file; give --rig, or leave them out")
+    if ((options.joint_map or options.up_axis) and not files) or (options.rig_unit and not options.rig):
+        raise UserError(
+            "--joint-map, --up-axis and --rig-unit say how to read a file; give --rig, or leave them out"
+        )
     if not options.text:
         raise UserError('say what should happen, such as --text "a person walks forward"')
     if options.features and suffix != ".npy":
@@ -408,7 +410,7 @@ def write_prediction(model: MotionModel, options: PredictOptions, out: Path) -> 
     """Carry out the `predict` verb."""
     _check(options, out)
     reader = capture_reader(model.data_settings(options.joint_map, options.up_axis))
-    rig = read_rig(options.rig, reader.joint_map, reader.up) if options.rig else None
+    rig = read_rig(options.rig, reader.joint_map, reader.up, options.rig_unit) if options.rig else None
     history = _features(model, reader, options.history, len(model.mean)) if options.history else None
     path = _features(model, reader, options.path, 3, len(model.mean)) if options.path else None
     waypoints = None

@@ -153,7 +153,12 @@ def _mover(file: Bvh, joints: dict[str, int]) -> int:
     return mover
 
 # %% ../../../nbs/motion/data/09_retarget.ipynb #e32db599
-def read_rig(path: Path, joint_map: JointMap | None = None, up: str | None = None) -> Rig:
+def read_rig(
+    path: Path,
+    joint_map: JointMap | None = None,
+    up: str | None = None,
+    units: str | None = None,  # one of `UNITS`; by default that which gives an adult's legs
+) -> Rig:
     """The skeleton of a BVH file. Its frames, if it has any, show its unit and which way is up."""
     file = read_bvh(path, least_frames=0)
     if garbled := [name for name in file.names if "\N{REPLACEMENT CHARACTER}" in name]:
@@ -168,7 +173,7 @@ def read_rig(path: Path, joint_map: JointMap | None = None, up: str | None = Non
     except UserError as error:
         raise Unreadable(path, str(error)) from error
     body, rest = weights @ points, weights @ file.rest()
-    units = guess_unit(body)
+    units = units or guess_unit(body)
     up = up or guess_up(body * UNITS[units], customary_up(rest))
     axes = np.diag([-1 if handedness(body) < -0.25 else 1, 1, 1]) @ shortest_arc(axis_named(up), UP)
     best = int(_straightness(body).argmax())
