@@ -18,7 +18,9 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 3 \
+# In Slurm 22.05 and 23.02, srun does not inherit the CPUs.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 3 \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
     --rdzv-id "$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}" -m researchkit "$@" &
 training=$!

@@ -66,7 +66,11 @@ def devices() -> Finding:
             (torch.eye(2, device=device) @ torch.eye(2, device=device)).cpu()
         except RuntimeError as error:
             problems.append(f"{device} cannot compute: {str(error).splitlines()[0]}")
-    if not torch.cuda.device_count():
+    if torch.cuda.device_count():
+        from researchkit.engine.runtime.distributed import compiler_lacks
+
+        facts["compiling"] = f"needs {missing}" if (missing := compiler_lacks()) else "possible"
+    else:
         facts["cuda"] = "no device is visible" if torch.version.cuda else "this torch is built without it"
     return Finding(facts, problems)
 

@@ -34,7 +34,7 @@ VERBS = {
 }
 _FUNCTIONS = {"eval": "evaluate", "import": "import_original"}  # where Python has taken the verb's name
 _PARALLEL = ("train", "eval", "prepare")
-_COMMANDS = ("demo", "sweep", "compare", "doctor")  # which belong to no one recipe
+_COMMANDS = ("demo", "sweep", "compare", "cache", "doctor")  # which belong to no one recipe
 
 
 def _usage(recipes: Sequence[str]) -> str:
@@ -42,7 +42,7 @@ def _usage(recipes: Sequence[str]) -> str:
     return (
         "usage: researchkit RECIPE VERB [flags]\n       researchkit demo [RECIPE|all] --out DIR\n"
         "       researchkit sweep SWEEP.yaml --out DIR\n       researchkit compare RUN...\n"
-        "       researchkit doctor\n\n"
+        "       researchkit cache list|prune\n       researchkit doctor\n\n"
         f"recipes: {', '.join(recipes)}\n\nverbs:\n{verbs}\n\n"
         "Add --help after a verb for its flags. On several processes:\n"
         "  torchrun --nproc-per-node N -m researchkit RECIPE train ..."
@@ -89,6 +89,10 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
         from researchkit.cli import experiments
 
         return experiments.sweep(arguments[1:]) if name == "sweep" else experiments.compare(arguments[1:])
+    if name == "cache":
+        from researchkit.cli.cache import cache
+
+        return cache(arguments[1:])
     if name == "doctor":
         from researchkit.cli.doctor import doctor
 
@@ -112,6 +116,26 @@ def _carry_out(arguments: Sequence[str], recipes: Sequence[str]) -> dict[str, An
     return facts
 
 # %% ../../nbs/cli/04_main.ipynb #e9922161
+_TRAIN_HELP = """usage: researchkit {recipe} train --data PATH --out RUN [flags]
+
+Train a model. The same command again resumes the run.
+
+  --data PATH ...       the training data
+  --out RUN             the folder for the run
+  --preset NAME         the settings to start from: tiny (the default), small, or a published one
+  --init-from MODEL     start from a model's weights, by folder or hub name
+  --val-data PATH ...   validation data; by default a split of the data
+  --steps N             the length in optimiser steps; or --epochs N
+  --batch-size N        samples in a step, over all processes
+  --lr RATE             the peak learning rate
+  --seed N              decides initial weights, sample order and noise
+  --device NAME         auto, cpu, mps, cuda or cuda:N
+  --wandb               log to Weights & Biases; or --tensorboard
+  --config FILE         a YAML file of settings; flags beat it, and it beats the preset
+
+--help-all lists every flag and preset, with the values of the --preset and --config that are given."""
+
+# %% ../../nbs/cli/04_main.ipynb #1fcb4ae2
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -122,6 +146,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments or (arguments[0] not in _COMMANDS and {"-h", "--help"} & set(arguments[:2])):
         print(_usage(recipes))
         return 0
+    if arguments[0] in recipes and arguments[1:2] == ["train"] and {"-h", "--help"} & set(arguments):
+        print(_TRAIN_HELP.format(recipe=arguments[0]))
+        return 0
+    arguments = ["--help" if argument == "--help-all" else argument for argument in arguments]
     as_json = "--json" in takewhile("--".__ne__, arguments)  # what follows a -- is another script's
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):

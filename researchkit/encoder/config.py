@@ -152,11 +152,11 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
 _Preset = dict[str, Any]
 _PAPER: _Preset = {"schedule": "polynomial", "warmup_ratio": 0.1, "weight_decay": 0.05, "clip_norm": 5.0}
 _PAPER |= {"clip_per_module": True, "log_every": 10, "save_every": 2000, "eval_every": 2000, "keep_last": 20}
-_BASE: _Preset = {"samples": 13_000_000_000, "batch_size": 8 * 128, "lr": 1e-3}
+_BASE: _Preset = {"samples": 13_000_000_000, "batch_size": 8 * 128, "micro_batch_size": 128, "lr": 1e-3}
 _SECOND_STAGE: _Preset = {"image_size": 448, "lr": 5e-5, "warmup_ratio": 0.0001}
-_LARGE = _SECOND_STAGE | {"samples": 320_000_000, "batch_size": 128 * 4 * 40, "micro_batch_size": 40}
+_LARGE = _SECOND_STAGE | {"samples": 320_000_000, "batch_size": 128 * 4 * 40, "micro_batch_size": 20}
 _LARGE |= {"codec_ratio": 0.5}
-_HUGE = _SECOND_STAGE | {"samples": 1_280_000_000, "batch_size": 128 * 4 * 32, "micro_batch_size": 32}
+_HUGE = _SECOND_STAGE | {"samples": 1_280_000_000, "batch_size": 128 * 4 * 32, "micro_batch_size": 12}
 _TINY: _Preset = {"steps": 2500, "batch_size": 64, "lr": 1e-3, "schedule": "linear", "keep_last": 2}
 _TINY |= {"log_every": 50, "save_every": 250, "eval_every": 500, "val_share": 0.05}
 _TINY |= {"image_size": 28, "video_size": 84, "clip_frames": 32, "num_frames": 4, "crop_area": 0.85, "flip": False}

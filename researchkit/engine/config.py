@@ -201,7 +201,9 @@ class TrainConfig(Settings):
     endless: Free[bool] = False  # train until stopped
     time_limit: Free[Amount] = 0.0  # save and stop after this many minutes of one command; 0 disables
     batch_size: Samples = 32  # samples in a step, over all processes
-    micro_batch_size: Free[Positive | None] = None  # gradient accumulation: most samples in one forward pass
+    micro_batch_size: Free[Positive | None] = (
+        None  # gradient accumulation: most samples in a pass; by default what fits
+    )
     val_batch_size: Free[Samples | None] = None  # over all processes; by default the batch size
     max_val_batches: Free[Count | None] = None  # validate on this many batches only; 0 disables validation
     workers: Free[Count | None] = None  # loader workers of each process; by default up to 8 with CUDA, else 0
@@ -270,9 +272,9 @@ class TrainConfig(Settings):
     save_patience: Free[Amount] = 60.0  # stop when saving has kept failing for this many minutes
     tensorboard: Free[bool] = False  # log to RUN/tensorboard
     wandb: Free[bool] = False  # log to Weights & Biases
-    wandb_project: Free[str] = "researchkit"  # the project to log to
+    wandb_project: Free[str] = "researchkit"  # the project to log to; $WANDB_PROJECT beats this default
     wandb_entity: Free[str | None] = None  # its user or team
-    wandb_name: Free[str | None] = None  # the run's name there; by default the run folder's
+    wandb_name: Free[str | None] = None  # the run's name there; by default $WANDB_NAME, or the folder's
     wandb_group: Free[str | None] = None  # the group that the run belongs to
 
     @property

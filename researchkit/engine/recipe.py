@@ -254,7 +254,11 @@ class Recipe(ABC, Generic[_C]):
 
     def build_optimizer(self, wrapper: Wrapper) -> torch.optim.Optimizer:
         """The optimiser of the wrapper's parameters."""
-        groups = parameter_groups(wrapper, self.param_options)
+        marked = {one for name, one in wrapper.named_parameters() if self.param_options(name, one).hidden}
+        hidden = (marked or wrapper.hidden_matrices()) if self.config.optimizer == "muon" else set()
+        groups = parameter_groups(
+            wrapper, lambda name, one: self.param_options(name, one)._replace(hidden=one in hidden)
+        )
         if self.parts.opt and origin_of(self.parts.opt).__module__.startswith("fastai."):
             raise UserError("opt must make a torch optimiser, such as torch.optim.RMSprop, and not one of fastai's")
         return (

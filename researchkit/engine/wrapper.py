@@ -80,6 +80,12 @@ class Wrapper(nn.Module):
         """What FSDP makes whole one at a time. All processes must call each equally often in a micro-batch."""
         return list(_blocks_in(self.model))
 
+    def hidden_matrices(self) -> set[nn.Parameter]:
+        """What Muon trains, unless the recipe's `param_options` marks some: the linear maps within the blocks."""
+        layers = (layer for block in self.blocks() for layer in block.modules())
+        linear = (layer for layer in layers if isinstance(layer, nn.Linear | nn.MultiheadAttention))
+        return {parameter for layer in linear for parameter in layer.parameters() if parameter.ndim == 2}
+
     def clip_groups(self) -> dict[str, list[str]]:
         """The parameter names that `clip_per_module` clips together: those of the model, and of each head."""
         groups: dict[str, list[str]] = {}

@@ -244,6 +244,7 @@ _TINY_MAR: _Preset = {"arch": "mar", "group_size": 1, "depth": 2, "class_copies"
 _PAPER: _Preset = {
     "epochs": 800,
     "batch_size": 256,
+    "micro_batch_size": 32,
     "lr": 1e-4,
     "ema_decay": 0.9999,
     "image_size": 256,

@@ -229,7 +229,7 @@ class GroupDiff(Recipe[GroupDiffConfig]):
 
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         decays = parameter.ndim > 1 and not _UNDECAYED.search(name)
-        hidden = self.config.optimizer == "muon" and parameter.ndim == 2 and bool(_HIDDEN.search(name))
+        hidden = parameter.ndim == 2 and bool(_HIDDEN.search(name))
         return ParamOptions(weight_decay=self.config.weight_decay if decays else 0.0, hidden=hidden)
 
     @property

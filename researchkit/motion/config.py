@@ -169,6 +169,7 @@ _PUBLISHED: dict[str, Any] = {
     "save_every": 5000,
 }
 _SEED = _PUBLISHED | {"representation": "mei138", "min_length": 60, "window_length": 300, "steps": 300_000}
+_SEED |= {"micro_batch_size": 32}
 _TINY: dict[str, Any] = {
     "width": 128,
     "mlp_width": 256,

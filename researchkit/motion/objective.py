@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..core.errors import UserError
 from ..engine.loader import MicroBatch
 from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .config import MotionConfig
@@ -81,10 +82,12 @@ class MotionObjective(Wrapper):
         }
         if self.geometric:
             acceleration, contact = self.geometric_errors(predicted - target, clips)
-            terms.setdefault(
-                "acceleration", Term((weights * acceleration).sum(), weight=self.config.acceleration_weight)
-            )
-            terms.setdefault("contact", Term((weights * contact).sum(), weight=self.config.contact_weight))
+            if taken := sorted(terms.keys() & {"acceleration", "contact"}):
+                raise UserError(
+                    f"the loss's term {taken[0]!r} would replace the recipe's own; give it another name"
+                )
+            terms["acceleration"] = Term((weights * acceleration).sum(), weight=self.config.acceleration_weight)
+            terms["contact"] = Term((weights * contact).sum(), weight=self.config.contact_weight)
         mse = quadratic_error(predicted - target, None).detach()
         terms.setdefault("mse", Term((weights * mse).sum(), weight=0))
         return with_metrics(terms, self.metrics, clips["weight"], predicted.detach(), target, scored)

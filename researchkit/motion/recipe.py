@@ -230,7 +230,7 @@ class MotionRecipe(Recipe[MotionConfig]):
         return convert.start_from(model, description, tensors, self.config.init_from)
 
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
-        hidden = self.config.optimizer == "muon" and parameter.ndim == 2 and ".blocks." in name
+        hidden = parameter.ndim == 2 and ".blocks." in name
         return super().param_options(name, parameter)._replace(hidden=hidden)
 
     def scores(self, model: Any, step: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import tyro
 from annotated_types import Interval
 
-from ..core.config import Amount, Count, Frames, Positive, Settings, Share, Side
+from ..core.config import Amount, Count, Frames, Free, Positive, Settings, Share, Side
 from ..core.errors import MAX_SIDE, UserError, over_limit
 from ..engine.config import TrainConfig
 
@@ -66,6 +66,7 @@ class ViewsConfig(TrainConfig):
     num_input_views: Positive | None = None  # heldout: how many frames are inputs; by default all but one
     state_dropout: Share = 0.5  # the chance that a target's state is zeroed
     drop_state: bool = False  # never use the state
+    flex_attention: Free[bool] = True  # train with it on CUDA, where it can be compiled
     camera_lr_scale: Amount = 1.0  # multiplies the learning rate of the pose and focal heads
     cameras_start_at_origin: bool = False  # initialise the pose head with zeros instead of at random
     shared_focal: bool = False  # one focal length for a clip, so that a step forward cannot be taken for a zoom

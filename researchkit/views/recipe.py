@@ -35,6 +35,7 @@ from .demo import DEMO, preview_pictures
 from .discs import write_discs
 from .inference import ARCHITECTURE, IMPLIED, Synthesizer, describe, write_prediction
 from .model.cameras import to_pixels
+from .model.network import Backbone
 from .objective import ViewsObjective
 from .original.options import RAYDER
 from .original.weights import import_model
@@ -132,6 +133,8 @@ class Views(Recipe[ViewsConfig]):
     def build_wrapper(self, model: nn.Module) -> Wrapper:
         config = self.config
         inputs = (config.num_input_views or config.num_frames - 1) if config.target_mode == "heldout" else None
+        for backbone in (module for module in model.modules() if isinstance(module, Backbone)):
+            backbone.flex = config.flex_attention
         return ViewsObjective(model, inputs, config.uses_state, self.parts.loss)
 
     def start_from(self, model: Any, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:

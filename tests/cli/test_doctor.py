@@ -1,6 +1,7 @@
 """`researchkit doctor` on a sound machine, and with one thing broken at a time."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -57,3 +58,11 @@ def test_help_and_the_doctor_load_without_torch():
     code += "; sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "doctor" in done.stdout and "translate" in done.stdout
+
+
+def test_the_short_help_needs_no_torch_and_names_real_flags():
+    code = "import sys, researchkit.cli.main as it; it.main(['grasp', 'train', '--help'])"
+    code += "; assert 'torch' not in sys.modules"
+    short = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    flags = set(re.findall(r"--[a-z-]+", short)) - {"--help-all"}
+    assert len(flags) > 10 and flags < set(re.findall(r"--[a-z-]+", cli("grasp", "train", "--help-all").out))

@@ -14,6 +14,7 @@ import platformdirs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import cli
 
 from researchkit.core.caches import ArrayCache, Chunk, Field, cache_root
 from researchkit.core.errors import UserError
@@ -236,3 +237,34 @@ def test_cache_root(tmp_path, monkeypatch):
     assert (cache_root(tmp_path), cache_root(None)) == (tmp_path, tmp_path / "env")
     monkeypatch.setenv("RESEARCHKIT_CACHE", "")
     assert cache_root(None) == platformdirs.user_cache_path("researchkit")
+
+
+def test_pruning_spares_what_is_in_use_and_what_is_not_a_cache(tmp_path):
+    code = (
+        "import sys, numpy as np; from researchkit.core.caches import *\n"
+        "cache = ArrayCache(sys.argv[1], {}, 1000, {'x': Field((250,))}, 1000, sys.argv[2])\n"
+        "cache.build(lambda rows: Chunk({'x': np.ones((1000, 250))})); print(flush=True); sys.stdin.read()"
+    )
+
+    def user(kind):
+        process = subprocess.Popen(
+            [sys.executable, "-c", code, kind, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        process.stdout.readline()
+        return process
+
+    def left(*flags):
+        return [
+            row["name"].partition("-")[0]
+            for row in cli("cache", *flags, "--cache-dir", tmp_path, "--json").json()["caches"]
+        ]
+
+    (tmp_path / "mine").mkdir()
+    with user("busy"):
+        for kind in ("first", "second", "first"):
+            user(kind).communicate()
+        assert left("list") == left("prune", "--older-than", 1) == ["busy", "second", "first"]
+        assert left("prune", "--max-size", 0.0025) == ["busy", "first"]
+        assert left("prune", "--older-than", 0) == ["busy"]
+    assert left("prune", "--max-size", 0) == [] and (tmp_path / "mine").exists()
+    assert cli("cache", "prune").status == 2

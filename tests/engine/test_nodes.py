@@ -92,7 +92,8 @@ def test_torchrun_restarts_a_killed_rank_at_a_fixed_address(tmp_path):
 
 
 SLURM = {  # what the example needs of Slurm, on one machine
-    "srun": 'for _ in $(seq "$SLURM_JOB_NUM_NODES"); do "$@" & echo $! >> "$HOME/tasks"; done\n'
+    "srun": '[ "$1 $2" = "--cpus-per-task $SLURM_CPUS_PER_TASK" ] || exit 9; shift 2\n'
+    'for _ in $(seq "$SLURM_JOB_NUM_NODES"); do "$@" & echo $! >> "$HOME/tasks"; done\n'
     'for task in $(cat "$HOME/tasks"); do wait "$task" || status=$?; done; rm "$HOME/tasks"; exit "${status:-0}"',
     "scancel": 'kill -s "${1#--signal=}" $(cat "$HOME/tasks")',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> "$HOME/asked"; fi',
@@ -122,6 +123,7 @@ def test_the_slurm_example_saves_requeues_and_finishes(tmp_path):
     taken = {connection.laddr.port for connection in psutil.net_connections() if connection.laddr}
     number = str(next(number for number in range(os.getpid() % 9000, 10000) if 20000 + number not in taken))
     slurm = {"HOME": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": number}
+    slurm["SLURM_CPUS_PER_TASK"] = "1"
 
     with started([*command, "--endless"], run.with_suffix(".log"), SLURM_JOB_NUM_NODES="2", **slurm) as batch:
         wait_until(lambda: len(losses(run)) >= 3 or batch.poll() is not None)

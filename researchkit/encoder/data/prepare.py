@@ -32,7 +32,7 @@ from ..model.patches import Indices, Pixels, Scores, central_crop, spread_frames
 from ...engine.feeds import check_unreadable
 from ...engine.runtime.distributed import CacheBuilder
 from ...layers.image_features import FeatureEncoder, open_encoder
-from ...media.file_lists import FileList, content_digest
+from ...media.file_lists import FileList, content_digest, read_each
 from ...media.images import to_array
 from ...media.index import subsample
 
@@ -67,16 +67,17 @@ class Teacher:
     def _embed(self, samples: Samples, chunk: range, device: torch.device) -> Chunk:
         views = {}
         failures = {}
-        for index in chunk:
-            try:
-                views[index - chunk.start] = torch.from_numpy(self._views(samples, index))
-            except Unreadable as error:
-                failures[index] = error.reason
+        self.encoder.to(device)  # loaded once, before the threads ask for its size
+        for place, found in enumerate(read_each(lambda place: self._views(samples, chunk[place]), len(chunk))):
+            if isinstance(found, Unreadable):
+                failures[chunk[place]] = found.reason
+            else:
+                views[place] = torch.from_numpy(found)
         features = torch.zeros(len(chunk), self.encoder.size)
         if views:
             batches = torch.cat([*views.values()]).split(32)
             with torch.no_grad():
-                frames = torch.cat([self.encoder.to(device)(batch).cpu() for batch in batches])
+                frames = torch.cat([self.encoder(batch).cpu() for batch in batches])
             features[list(views)] = F.normalize(F.normalize(frames).unflatten(0, (len(views), -1)).mean(1))
         if not features.isfinite().all():
             raise UserError(
@@ -224,16 +225,19 @@ def score_cache(
         files = FileList.of([("", path, 0, 0) for path in listed])
         key["indices"] = content_digest(files, builder.cache_dir, builder.world.rank, builder.world.size)
 
+    def score_one(index: int) -> Scores:
+        video = samples.video(index)
+        given = stored_scores(Path(listed[index]), inputs.clip_grid) if listed and listed[index] else None
+        return score_video(video, inputs) if given is None else given
+
     def score(chunk: range) -> Chunk:
         scores = np.zeros((len(chunk), *inputs.clip_grid), np.uint16)
         failures = {}
-        for place, index in enumerate(chunk):
-            try:
-                video = samples.video(index)
-                given = stored_scores(Path(listed[index]), inputs.clip_grid) if listed and listed[index] else None
-                scores[place] = score_video(video, inputs) if given is None else given
-            except Unreadable as error:
-                failures[index] = error.reason
+        for place, found in enumerate(read_each(lambda place: score_one(chunk[place]), len(chunk))):
+            if isinstance(found, Unreadable):
+                failures[chunk[place]] = found.reason
+            else:
+                scores[place] = found
         return Chunk({"scores": scores}, failures)
 
     return builder.cached("scores", key, len(samples), Field(inputs.clip_grid, "uint16"), score, 16, label)

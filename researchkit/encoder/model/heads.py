@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...core.randomness import keyed_rng, keyed_seed
+from ...engine.runtime.distributed import announce_collective
 
 # %% ../../../nbs/encoder/model/05_heads.ipynb #98369609
 @dataclass(frozen=True)
@@ -74,12 +75,14 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor) -> Tensor:
         everyone = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        announce_collective()
         dist.all_gather(everyone, own)
         return torch.stack(everyone)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         total = gradient.clone(memory_format=torch.contiguous_format)
+        announce_collective()
         dist.all_reduce(total)
         return total[dist.get_rank()]
 

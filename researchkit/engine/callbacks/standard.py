@@ -10,6 +10,7 @@ from .base import EngineCallback
 from .checkpointing import Checkpointing, Interrupts, Trained
 from .ema import EMA
 from .logging import Logging, Progress, Recorder
+from .memory import MicroBatching
 from .parallel import Distributed, FullySharded, WholeWeights
 from .performance import Compilation, ProfiledStepEnd, Profiling, Utilisation
 from .trackers import Files, TensorBoard, Wandb
@@ -21,7 +22,7 @@ from ..runtime.distributed import World
 # %% ../../../nbs/engine/callbacks/29_standard.ipynb #3fe4edcf
 def standard_callbacks(config: TrainConfig, world: World) -> list[EngineCallback]:
     """The engine's callbacks for this process."""
-    always = [Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
+    always = [MicroBatching, Skipped, Rate, Precision, Compilation, Clipping, Validation, Logging, Recorder]
     always += [Trained, Utilisation, Guard, Interrupts, Checkpointing]
     sharded = world.size > 1 and config.parallel == "fsdp"
     optional = {

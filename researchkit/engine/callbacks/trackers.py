@@ -185,10 +185,11 @@ class Wandb(Tracker):
         for wait in {"login_timeout", "finish_timeout"} & type(settings).model_fields.keys():
             if f"WANDB_{wait.upper()}" not in os.environ:
                 setattr(settings, wait, self.patience)
+        is_named = "wandb_project" in self.learn.recipe.flags or config.wandb_project != type(config).wandb_project
         self.client = wandb.init(
-            project=config.wandb_project,
+            project=config.wandb_project if is_named else os.environ.get("WANDB_PROJECT") or config.wandb_project,
             entity=config.wandb_entity,
-            name=config.wandb_name or folder.path.name,
+            name=config.wandb_name or os.environ.get("WANDB_NAME") or folder.path.name,
             group=config.wandb_group,
             id=folder.id,
             resume="allow",

@@ -294,7 +294,7 @@ def load(
     path: str | os.PathLike[str],  # a run folder, a checkpoint, a model folder, or owner/name on the Hub
     checkpoint: str | int = "last",  # of a run folder: last, best, best:SCORE or a step
     weights: str | None = None,  # ema or raw; by default ema where there is one
-    device: str = "cpu",  # or auto, mps, cuda, cuda:N
+    device: str = "auto",  # or cpu, mps, cuda, cuda:N
     recipe: str | RecipeClass | None = None,  # the recipe to expect; as a class, it need not be installed
     model: Any = None,  # a fresh copy of the network that was swapped in for training, or its class
     trust_code: bool = False,  # instead import that network by the name that `path` gives, which runs its code

@@ -6,6 +6,7 @@
 __all__ = ['StepLoop', 'faults_of', 'summarize']
 
 # %% ../../../nbs/engine/train/30_loop.ipynb #d2833945
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -284,6 +285,20 @@ class StepLoop(Learner):
         """Whether this epoch ends with a validation."""
         return self.config.max_val_batches != 0
 
+    def _fits(self, number: int, batch: Batch) -> bool:
+        """Take a step, unless memory runs out."""
+        try:
+            self.one_batch(number, batch)
+            return True
+        except torch.OutOfMemoryError:
+            if not (self.training and self.listeners("after_out_of_memory")):
+                raise
+        self.pred = {}  # with the traceback gone, these two still hold the activations
+        self.loss_grad = self.loss
+        gc.collect()
+        self.notify("after_out_of_memory")
+        return False
+
     def all_batches(self) -> None:
         self.wrapper.train(self.training)
         self.n_iter = self.pause - self.step if self.training else len(self.dl)
@@ -293,7 +308,9 @@ class StepLoop(Learner):
             batch = self._agree_on(batch)
             if self.training:
                 self.waited += time.perf_counter() - asked
-            self.one_batch(number, batch)
+            while not self._fits(number, batch):
+                self._batches.close()  # it has cut its batches up already
+                batch = self._agree_on(self._next_batch())
             asked = time.perf_counter()
 
     def _do_epoch_train(self) -> None:

@@ -10,6 +10,7 @@ __all__ = ['AttentionType', 'Text', 'lay_out', 'bucketed', 'WordEncoder', 'open_
 import re
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -178,7 +180,10 @@ class Attention(nn.Module):
         return self._split(self.norm_k(self.k(x).to(self.norm_k.weight.dtype))), self._split(self.v(x))
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        mixed = F.scaled_dot_product_attention(queries.to(values.dtype), keys.to(values.dtype), values, mask)
+        # cuDNN would plan anew for every length, and lengths change from step to step.
+        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(others) if values.is_cuda and not torch.compiler.is_compiling() else nullcontext():
+            mixed = F.scaled_dot_product_attention(queries.to(values.dtype), keys.to(values.dtype), values, mask)
         out: Tensor = self.o(mixed.transpose(1, 2).flatten(2))
         return out
 

@@ -30,6 +30,7 @@ from researchkit.views.model.blocks import (
     everywhere,
     grid_positions,
     linear,
+    uses_flex,
     visible_inputs,
     within_views,
     within_windows,
@@ -102,6 +103,7 @@ class Backbone(nn.Module):
         widths, counts, patches = zip(*levels, strict=True)
         self.patches = (*patches, middle_patch)
         self.recompute = False
+        self.flex = True  # whether flex attention may be used
         self.merges = nn.ModuleList(map(Merge, (9, *widths), widths, patches))
         self.down_levels, self.up_levels = (
             nn.ModuleList(
@@ -119,7 +121,7 @@ class Backbone(nn.Module):
         """The grid of each scale, for pictures of that size."""
         if height % (stride := math.prod(self.patches)) or width % stride:
             raise UserError(f"this model takes sides that are multiples of {stride}, not {width} × {height}")
-        return _grids(height, width, self.patches, device, device.type == "cuda" and torch.is_grad_enabled())
+        return _grids(height, width, self.patches, device, self.flex and uses_flex(device))
 
     def run(self, layer: nn.Module, *arguments: Any) -> Tensor:
         """Apply a layer, and forget its activations if memory is to be saved."""
@@ -189,9 +191,9 @@ def _using_cache(kept: tuple[Tensor, Tensor], attend: Attend, q: Tensor, k: Tens
     return attend(q, torch.cat([kept[0], k], 1), torch.cat([kept[1], v], 1))
 
 # %% ../../../nbs/views/model/03_network.ipynb #2bc99b30
-def _patterns(sees: tuple[int, ...], targets: int, depth: int, tokens: Tensor) -> list[Attend]:
+def _patterns(sees: tuple[int, ...], targets: int, depth: int, tokens: Tensor, flex: bool) -> list[Attend]:
     """The pattern of each middle layer. The last has queries for the targets only."""
-    flex = tokens.is_cuda and torch.is_grad_enabled()
+    flex = flex and uses_flex(tokens.device)
     every, last = (
         across_views(part, len(sees), tokens.shape[2], tokens.device, flex) for part in (sees, sees[-targets:])
     )
@@ -272,7 +274,9 @@ class ViewNetwork(nn.Module):
         colours = F.pad(inputs, (0, 0, 0, 0, 0, 0, 0, views - given))
         x = torch.cat([colours, pluecker_rays(cameras, height, width, inputs.dtype)], -1)
         x, skips = self.backbone.down(x, self._registers(clips, views, state), roles, grids)
-        across = _patterns(visible_inputs(given, views - given, next_frame), views - given, self.depth, x)
+        across = _patterns(
+            visible_inputs(given, views - given, next_frame), views - given, self.depth, x, self.backbone.flex
+        )
         x = self.backbone.middle(x, roles, grids[-1], across, targets)
         return self.backbone.up(x, [skip[:, targets] for skip in skips], roles.of(targets), grids)
 
