@@ -236,10 +236,10 @@ _Preset = dict[str, Any]
 _OPTIMIZER: _Preset = {"betas": (0.9, 0.95), "weight_decay": 0.01, "clip_norm": 3.0}
 _TINY: _Preset = {"steps": 5000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
 _TINY |= {"save_every": 250, "sampling_steps": "20", "guidance": 2.0}
-_SMALL: _Preset = {"width": 128, "depth": 6, "heads": 4, "patch_size": 2, "optimizer": "muon", "schedule": "linear"}
+_SMALL: _Preset = {"width": 192, "depth": 6, "heads": 6, "patch_size": 2, "optimizer": "muon", "schedule": "linear"}
 _SMALL |= {"image_size": 96, "channels": 3, "flip": True, "tokenizer": "sdvae", "features": "dinov2-s"}
 _SMALL |= {"guidance": 3.0, "uncond_group_size": 1}  # at this size, guiding with groups oversaturates
-_SMALL |= {"neighbours": 10, "eval_every": 2500}  # a preview takes the decoder a minute on a CPU
+_SMALL |= {"neighbours": 10, "steps": 5500, "eval_every": 2750}  # a preview takes the decoder a minute on a CPU
 _TINY_MAR: _Preset = {"arch": "mar", "group_size": 1, "depth": 2, "class_copies": 4, "dropout": 0.0, "rounds": 8}
 _PAPER: _Preset = {
     "epochs": 800,

@@ -357,6 +357,4 @@ def test_small_draws_new_clothes_of_the_class_asked_for(unpacked, tmp_path):
     asked = [row["class"] for row in csv.DictReader(table.read_text("utf-8-sig").splitlines())]
     agreement = classifier.score(extractor(np.load(drawn)["arr_0"])["features"], asked)
     print(f"agreement {agreement:.3f}; of real photos {real:.2f}", scores)
-    assert real >= 0.8 and agreement >= 0.45 and scores["near_copies"] < 0.1
-    if agreement < 0.6:
-        pytest.xfail(f"agreement is {agreement:.2f}, and the aim is 0.6")
+    assert real >= 0.8 and agreement >= 0.6 and scores["near_copies"] < 0.1

@@ -68,7 +68,7 @@ class MicroBatching(EngineCallback):
     def before_backward(self) -> None:
         self.owes_loss &= not self.is_last
 
-    def _exchange(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _exchange(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
         if self.has_collectives and not self.buckets:
             self._vote_in_step()
         self.buckets += 1

@@ -60,5 +60,5 @@ class Route:
         turns = np.diff(headings, prepend=self.heading)
         rows = np.column_stack([turns, turned(yaw(-headings), moves)[:, ::2]])
         if layout == "humanml3d263":  # its rows lead to the next frame, and hold half the opposite turn
-            return np.vstack([rows, rows[-1:]])[:frames] * np.array([-0.5, 1, 1])
+            return np.asarray(np.vstack([rows, rows[-1:]])[:frames] * [-0.5, 1, 1])
         return np.vstack([np.zeros(3), rows])[:frames]
