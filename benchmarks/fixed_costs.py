@@ -34,6 +34,7 @@ def start_up(_: Path, rounds: int) -> None:
         "import torch": ["-c", "import torch"],
         "import researchkit": ["-c", "import researchkit"],
         "researchkit --help": ["-m", "researchkit", "--help"],
+        "researchkit grasp train --help": ["-m", "researchkit", "grasp", "train", "--help"],
     }
     run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
     timers = {name: partial(seconds, partial(run, [sys.executable, *words])) for name, words in commands.items()}

@@ -26,8 +26,11 @@ IMAGES = [(image, number % 100) for number, image in enumerate(RNG.integers(0, 2
 CLIPS = list(RNG.integers(0, 256, (128, 6, 128, 128, 3), np.uint8))
 PIXELS = {"tokenizer": "pixels", "image_size": 32, "groups_by": "class"}
 CASES = {
-    "dit": ("groupdiff", {"preset": "dit-xl", "batch_size": 128, "dataset": IMAGES, **PIXELS}),
-    "encoder": ("encoder", {"preset": "large", "batch_size": 40, "synthetic": "image"}),
+    "dit": (
+        "groupdiff",
+        {"preset": "dit-xl", "batch_size": 128, "micro_batch_size": None, "dataset": IMAGES, **PIXELS},
+    ),
+    "encoder": ("encoder", {"preset": "large", "batch_size": 40, "micro_batch_size": None, "synthetic": "image"}),
     "views": ("views", {"preset": "B", "batch_size": 32, "dataset": {"train": CLIPS, "val": CLIPS[:1]}}),
 }
 REHEARSAL = {"preset": "tiny", "batch_size": 8, "compile_backend": "eager", "peak_tflops": 0.1}

@@ -12,7 +12,6 @@ import yaml
 from PIL import Image
 from safetensors.torch import save, save_file
 from support import cli, column, succeed
-from test_conformance_hub import hub  # noqa: F401
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
@@ -202,7 +201,7 @@ def test_translate_passes_the_image_size_to_import(step, tmp_path):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_published_weights_come_from_the_hub_with_their_settings(hub, step, example, sharded):  # noqa: F811
+def test_published_weights_come_from_the_hub_with_their_settings(hub, step, example, sharded):
     weights = torch.load(step / "backbone.pt")
     files = {file.name: file.read_bytes() for file in Path(f"{step}_hf").iterdir()}
     if sharded:

@@ -89,6 +89,7 @@ def test_accumulation_exchanges_gradients_once_a_step(runs):
     assert (runs / "plain_2" / "exchanges").read_text() == "12"
 
 
+@pytest.mark.slow
 def test_a_batch_too_small_for_its_processes(tmp_path):
     data = find_recipe("groupdiff").example(tmp_path / "data").data
     flags = ("--data", data, "--out", tmp_path / "run", "--batch-size", 4, "--variant", "f", "--device", "cpu")

@@ -12,7 +12,18 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer
-from support import assert_agree, assert_identical, cli, column, contents, losses, records, spawn, succeed
+from support import (
+    assert_agree,
+    assert_identical,
+    cli,
+    column,
+    contents,
+    losses,
+    records,
+    spawn,
+    succeed,
+    train_small_groupdiff,
+)
 from support import train_small_groupdiff as train
 from torch import nn
 
@@ -21,7 +32,7 @@ from researchkit.core.config import resolve_config
 from researchkit.engine.runtime.distributed import World
 from researchkit.groupdiff.config import PRESETS, GroupDiffConfig
 from researchkit.groupdiff.data.groups import ByClass, EpochPlan
-from researchkit.groupdiff.demo import judge
+from researchkit.groupdiff.demo import judge, write_digits
 from researchkit.groupdiff.metrics import Extractor
 from researchkit.groupdiff.original.weights import describe
 from researchkit.groupdiff.recipe import GroupDiff
@@ -358,3 +369,12 @@ def test_small_draws_new_clothes_of_the_class_asked_for(unpacked, tmp_path):
     agreement = classifier.score(extractor(np.load(drawn)["arr_0"])["features"], asked)
     print(f"agreement {agreement:.3f}; of real photos {real:.2f}", scores)
     assert real >= 0.8 and agreement >= 0.6 and scores["near_copies"] < 0.1
+
+
+def test_a_finished_run_refuses_a_sampling_flag_that_it_cannot_store(tmp_path):
+    data, run = write_digits(tmp_path / "data", 60, classes=3), tmp_path / "run"
+    for _ in range(2):
+        succeed(train_small_groupdiff(data, run, "--guidance", 2, steps=1))
+    assert "--guidance would have no effect" in train_small_groupdiff(data, run, "--guidance", 5, steps=1).err
+    succeed(train_small_groupdiff(data, run, "--guidance", 5, steps=2))
+    assert rk.load(run).settings()["guidance"] == 5

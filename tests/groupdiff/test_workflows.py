@@ -61,6 +61,7 @@ def model(digits, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_latents_and_neighbours_from_prepare_to_predict(digits, autoencoder, encoder, tmp_path):
     flags = ("--tokenizer", autoencoder, "--features", encoder, "--image-size", 16, "--patch-size", 2, "--flip")
     prepare = ("groupdiff", "prepare", "--data", digits, *flags, "--device", "cpu", "--json")
@@ -251,6 +252,7 @@ def test_a_transform_of_cached_latents_is_refused(digits, autoencoder):
         rk.learner("groupdiff", data=digits, tokenizer=autoencoder, patch_size=2, transform=torch.clone)
 
 
+@pytest.mark.slow
 def test_two_processes_score_as_one(model, digits, encoder, tmp_path):
     flags = evaluate(model, digits, encoder, "--count", 35, "--batch-size", 16, "--device", "cpu")
     one = cli(*flags, "--save-samples", tmp_path / "one.npz").json()
@@ -264,6 +266,7 @@ def test_two_processes_score_as_one(model, digits, encoder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_inception_is_the_default_where_its_weights_are(model, digits, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.hub, "load_state_dict_from_url", None)
     with monkeypatch.context() as patch:  # random weights in the published layout

@@ -74,7 +74,7 @@ def by_pybvh(path):
 def test_another_library_reads_our_bvh(unpacked, tmp_path, clip):
     reader = CaptureReader()
     motion = Motion(reader.encode(reader.read(unpacked("motion/cmu") / f"{clip}.bvh")), 20)
-    motion.save(tmp_path / "a.bvh")
+    motion.save(tmp_path / "a.bvh", plant_feet=False)
     joints, fps = by_pybvh(tmp_path / "a.bvh")
     assert fps == pytest.approx(20) and distance(joints, motion.joints) < 0.01
 
@@ -83,7 +83,7 @@ def test_another_library_reads_our_bvh(unpacked, tmp_path, clip):
 @pytest.mark.parametrize("kind", GAITS)
 def test_what_we_write_we_read(tmp_path, kind, suffix):
     motion = Motion(encode(gait(kind, 12).joints()), 20)
-    motion.save(tmp_path / f"a{suffix}")
+    motion.save(tmp_path / f"a{suffix}", plant_feet=False)
     assert distance(CaptureReader().read(tmp_path / f"a{suffix}").joints, motion.joints) < 0.005
 
 

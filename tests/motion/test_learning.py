@@ -80,7 +80,7 @@ def test_tiny_moves_as_it_is_told(tiny, text, tmp_path):
     speed = np.mean([ground_speed(motion.joints, 20) for motion in motions])
     lengths = np.linalg.norm(bones_of(np.stack([motion.joints for motion in motions]))[:, :, 1:], axis=-1)
     bones, steps = (lengths.std(1) / lengths.mean(1)).mean(0), np.mean([stride(one.joints) for one in motions])
-    motions[0].save(tmp_path / "a.bvh")
+    motions[0].save(tmp_path / "a.bvh", plant_feet=False)
     rig = pybvh.read_bvh_file(tmp_path / "a.bvh")
     exported = rig.joint_positions()[:, [rig.joint_names.index(name) for name in JOINTS]]
     error = np.linalg.norm(exported - motions[0].joints, axis=-1).mean()

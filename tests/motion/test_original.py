@@ -11,7 +11,6 @@ import torch
 import yaml
 from small_models import save_umt5_file
 from support import cli, column, succeed
-from test_conformance_hub import hub  # noqa: F401
 
 import researchkit as rk
 from researchkit.core.config import resolve_config
@@ -386,7 +385,7 @@ def test_an_imported_model_is_scored_on_seeds_test_list_and_keeps_its_text_layer
 
 
 @pytest.mark.slow
-def test_the_guides_two_commands_on_a_stand_in_hub(hub):  # noqa: F811
+def test_the_guides_two_commands_on_a_stand_in_hub(hub):
     folder = write_snapshot("humanml3d")[0].parent
     own = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
     names = ("humanml3d_fk_60k", "seed_fk_300k")

@@ -7,6 +7,7 @@ __all__ = ['RunLearner', 'learner']
 
 # %% ../../../nbs/engine/train/31_learner.ipynb #b7766385
 import itertools
+import json
 import numbers
 import os
 import tempfile
@@ -301,6 +302,7 @@ class RunLearner(StepLoop):
             saved = self.step in folder.saved_steps()
             self.already_finished = saved and self.step >= self.end
             if self.already_finished:
+                self._refuse_late_flags(Checkpoint(folder.checkpoints / f"step_{self.step:08d}").record)
                 log.info("this run is already finished, at step %d; raise --steps to go on", self.step)
             else:
                 if saved and self.config.reader_version == 1:
@@ -329,6 +331,17 @@ class RunLearner(StepLoop):
             self._beginning = None
             self.world.on_main(lambda: self._write_model(folder))
         return self
+
+    def _refuse_late_flags(self, record: Mapping[str, Any]) -> None:
+        """Only another step would store a setting that the model keeps, such as its guidance."""
+        now = self.about()
+        described = json.dumps(now["model"])
+        may_move = {companion.keys[0] for companion in self.recipe.companions.values()}
+        for name in sorted(self.recipe.flags & record["config"].keys() - may_move):
+            is_new = json.dumps(now["config"][name]) != json.dumps(record["config"][name])
+            if is_new and f'"{name}":' in described and described != json.dumps(record["model"]):
+                flag = f"--{name.replace('_', '-')}"
+                raise UserError(f"this run is finished, so {flag} would have no effect; give it to predict or eval")
 
     def _misread(self) -> Skipped:
         splits = self.recipe.sample_splits()

@@ -62,6 +62,7 @@ def notebook():
     opened.manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_run_with_the_notebooks_own_parts_shows_its_progress(notebook, tmp_path):
     reply, shown = notebook.run(
         "def rms(groups, lr):\n    return torch.optim.RMSprop(groups, lr)\n"
