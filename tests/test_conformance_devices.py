@@ -79,6 +79,8 @@ def test_running_out_of_memory_changes_no_loss(case, tmp_path, processes):
 
 
 def test_muon_trains_hidden_matrices(case):
+    if not find_recipe(case.name).__module__.startswith("researchkit."):
+        pytest.skip("another recipe's network may have no blocks")
     learn = case.learner(None, optimizer="muon")
     hidden = [one for group in learn.optimizer.param_groups if group["hidden"] for one in group["params"]]
     assert hidden and all(one.ndim == 2 for one in hidden)
