@@ -125,15 +125,15 @@ class Reconstruction:
         for start in range(0, len(cameras), chunk):
             yield from to_pixels(self.network.render(cache or self.cache, cameras[None, start : start + chunk])[0])
 
-    def place(self, known: KnownCameras) -> tuple[Cameras, int]:
-        """A file's cameras as `render` takes them, and how many of the scene's photos they were aligned by."""
+    def place(self, known: KnownCameras) -> tuple[Cameras, dict[str, float]]:
+        """A file's cameras as `render` takes them, and how they were aligned."""
         scene = self.scene
         names = [scene.paths[at].name if isinstance(scene, Photos) else f"frame_{at:06d}" for at in self.indices]
         height, width = scene.picture(int(self.indices[0])).shape[:2]
-        cameras, shared = in_scene(
+        cameras, alignment = in_scene(
             known, self.cameras, names, (self.frames.shape[1], self.frames.shape[2]), (height, width)
         )
-        return cameras.map(lambda values: values.to(self.cameras.f)), shared
+        return cameras.map(lambda values: values.to(self.cameras.f)), alignment
 
     def fly_through(
         self, steps: int = 9, nearest: int | None = None, chunk: int = 8
@@ -358,9 +358,9 @@ def write_prediction(model: Synthesizer, options: PredictOptions, out: Path) -> 
         _write_transforms(staged / "transforms.json", shots, check, out)
         _write_colmap(staged / "colmap", shots, check)
         if known:
-            cameras, shared = found.place(known)
+            cameras, alignment = found.place(known)
             film = _kept(found.render(cameras, options.chunk), staged / "renders")
-            given = {"renders": str(out / "renders"), "aligned_by_photos": shared}
+            given = {"renders": str(out / "renders"), **alignment}
         else:
             film = found.fly_through(options.steps, options.nearest, options.chunk)
         write_video(staged / "path.mp4", tracked(film, length, "rendering"), options.fps)

@@ -74,6 +74,7 @@ def test_given_cameras_are_rendered_in_any_world(shaken, model_folder, tmp_path)
 
     def renders(cameras):
         facts = predict("given", "--cameras", cameras).json()
+        assert facts.get("alignment_degrees", 0) < 0.01
         pictures = [np.asarray(Image.open(path), int) for path in sorted((tmp_path / "given/renders").iterdir())]
         return np.stack(pictures), facts["aligned_by_photos"]
 

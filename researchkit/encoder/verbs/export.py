@@ -20,7 +20,7 @@ from ...engine.verbs.standalone import write_script
 
 # %% ../../../nbs/encoder/verbs/18_export.ipynb #ad8960a9
 class EncoderGraph(nn.Module):
-    """`ViT.forward`, without the branches that depend on its inputs."""
+    """The network's forward pass, without the branches that depend on its inputs."""
 
     def __init__(self, network: ViT) -> None:
         super().__init__()

@@ -6,6 +6,7 @@
 __all__ = ['MicroBatching']
 
 # %% ../../../nbs/engine/callbacks/22_memory.ipynb #9227ae00
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -72,14 +73,19 @@ class MicroBatching(EngineCallback):
         if self.has_collectives and not self.buckets:
             self._vote_in_step()
         self.buckets += 1
+        self.sign = bucket.buffer()[:1]
         return allreduce_hook(None, bucket)  # type: ignore[arg-type]
 
     def before_step(self) -> None:
-        self._vote_in_step()
+        if not (self._goes_by_sign() and self.buckets) or math.isnan(self.sign.numpy()[0]):
+            self._vote_in_step()
         self.phase = "update"
 
     def after_batch(self) -> None:
         self.phase = "idle"
+
+    def _goes_by_sign(self) -> bool:
+        return self.learn.world.device.type == "cpu" and not self.has_collectives
 
     def _vote_in_step(self) -> None:
         if self.votes and self.phase == "passes" and not all(self.learn.world.over("steps").all_gather(True)):
@@ -91,8 +97,10 @@ class MicroBatching(EngineCallback):
         if self.owes_loss:
             learn.world.all_reduce_(torch.zeros((), device=learn.world.device))
         if learn.parallel is not learn.wrapper and (self.buckets or not self.has_collectives):
-            for bucket in learn.parallel.reducer._get_zeros_like_grad_buckets()[self.buckets :]:
-                learn.world.all_reduce_(bucket.buffer())
+            if not (waiting := learn.parallel.reducer._get_zeros_like_grad_buckets()[self.buckets :]):
+                raise UserError("memory ran out after the gradients had left; give a smaller --micro-batch-size")
+            for bucket in waiting:
+                learn.world.all_reduce_(bucket.buffer().fill_(math.nan))
             learn.parallel._match_unused_params_allreduce()
         learn.world.over("steps").all_gather(False)
 

@@ -14,6 +14,8 @@ import roma
 import torch
 
 from ...core.errors import Unreadable
+from ...engine.runtime.logs import log
+from ...layers.rotations import angle_between
 from ...media.outputs import first_bytes
 from .camera_files import ESTIMATED, KnownCameras, read_colmap, read_transforms
 from .colmap import Lens
@@ -55,8 +57,8 @@ def in_scene(
     names: Sequence[str],  # of their photos
     size: Size,  # that the network renders
     picture: Size,  # of the first photo
-) -> tuple[Cameras, int]:
-    """The cameras in the world of `estimated`, and how many photos they were aligned by."""
+) -> tuple[Cameras, dict[str, float]]:
+    """The cameras in the world of `estimated`, and how they were aligned."""
     estimated = estimated.map(lambda values: values.cpu().double())
     try:
         focals = [_focal(lens, size, picture) or estimated.f.median().item() for lens in known.lenses]
@@ -67,5 +69,11 @@ def in_scene(
     places = {PurePosixPath(name.replace("\\", "/")).stem: place for place, name in enumerate(known.names)}
     shared = {view: places[Path(name).stem] for view, name in enumerate(names) if Path(name).stem in places}
     if len(shared) < 2 or ESTIMATED.encode() in first_bytes(known.path, 2**26):
-        return given.placed_at(estimated[:1]), 0
-    return _aligned(given, given[list(shared.values())], estimated[list(shared)]), len(shared)
+        return given.placed_at(estimated[:1]), {"aligned_by_photos": 0}
+    theirs, ours = given[list(shared.values())], estimated[list(shared)]
+    degrees = angle_between(_aligned(theirs, theirs, ours).R, ours.R).max().rad2deg().item()
+    if degrees > 5:
+        log.warning(
+            "the model's cameras are up to %.0f° off those of %s, so its renders are too", degrees, known.path
+        )
+    return _aligned(given, theirs, ours), {"aligned_by_photos": len(shared), "alignment_degrees": degrees}
