@@ -52,10 +52,10 @@ class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if self.as_typed and kind is yaml.ScalarNode and not _LOSSLESS.fullmatch(value):
             return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return super().resolve(kind, value, implicit)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         opens = isinstance(event, yaml.CollectionStartEvent)
         mark = event.start_mark
         self.depth += opens
