@@ -100,7 +100,7 @@ def _bend_toes(moving: Animation, toe: int) -> None:
 # %% ../../../nbs/motion/data/09_planting.ipynb #cbeb6543
 def plant(
     moving: Animation,
-    contacts: Array,  # [T - 1, 4], as from `foot_contacts`
+    contacts: Array,  # [T - 1, 4], as from foot_contacts
     fps: float,
 ) -> None:
     """Plant the feet of an animation, in place."""
