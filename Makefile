@@ -1,18 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST ?= $(VENV)-lowest
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath .tools)/bin
 
-.PHONY: demo test test-all test-gpu gpu check-export lint notebooks pytest export bench quarto readme docs
+.PHONY: demo test test-all test-lowest test-gpu gpu check-export lint notebooks pytest export bench quarto readme docs
 
 demo: $(VENV)/.installed
 	researchkit demo --out runs/demo
 
 test: check-export lint notebooks pytest
 
-test-all: test docs
+test-all: test docs test-lowest
 	OMP_NUM_THREADS=1 pytest -n 2 -m "slow and not gpu" -rP
 	@before=$$(cat README.md) && nbdev_readme && test "$$before" = "$$(cat README.md)" || \
 	{ echo "README.md was stale and has been made anew"; exit 1; }
+
+# The quick tests, with every package that settings.ini gives a floor at exactly that floor.
+test-lowest: $(LOWEST)/.installed
+	PATH="$(abspath $(LOWEST))/bin:$$PATH" OMP_NUM_THREADS=1 pytest -n 2 --dist loadscope -m "not slow and not gpu"
 
 test-gpu: $(VENV)/.installed-dev
 	pytest -m gpu
@@ -93,4 +98,10 @@ $(VENV)/.installed-dev: settings.ini setup.py | $(VENV)/bin/python
 
 $(VENV)/.installed-bench: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[dev,bench]"
+	touch $@
+
+$(LOWEST)/.installed: settings.ini setup.py
+	$(PYTHON) -m venv --upgrade-deps $(LOWEST)
+	grep -o '[A-Za-z0-9_-]*>=[0-9.]*' settings.ini | sed 's/>=/==/' > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/python -m pip install -q --no-compile -c $(LOWEST)/floors.txt -e ".[dev]"
 	touch $@

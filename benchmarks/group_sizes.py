@@ -29,6 +29,7 @@ def rows_of(size: int, options: argparse.Namespace) -> list[str]:
     runs = [options.out / f"size{size}_seed{seed}" for seed in options.seeds]
     for seed, run in zip(options.seeds, runs, strict=True):
         settings = {"preset": options.preset, "steps": options.steps, "eval_every": options.steps, "seed": seed}
+        settings |= {"optimizer": "adamw", "schedule": "constant", "lr": 2e-3, "ema_decay": 0.995}
         rk.learner(
             "groupdiff", data=options.data, out=run, group_size=size, features=options.features, **settings
         ).run()

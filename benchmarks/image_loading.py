@@ -5,8 +5,7 @@ and stack bytes, leaving normalisation to the device. Ours also cuts them into p
 small decoded in memory, which is switched off. The peers are set up as their guides advise, with torchvision's v2
 transforms, once on Pillow's images and once on tensors. Before the timing, all must give the same crop of one box.
 
-The sizes are those of a phone's camera, of a photo on the web, and of ImageNet, which is not large and has no
-target.
+The sizes are those of a phone's camera, of a photo on the web, and of ImageNet.
 """
 
 import argparse
@@ -106,7 +105,8 @@ def compare(size: str, count: int, rounds: int) -> None:
             loaders = {"ours": ours} | peers(folder, TRAINING)
             passes = {name: partial(deque, loader, 0) for name, loader in loaders.items()}
             times = take_turns({name: partial(seconds, work) for name, work in passes.items()}, rounds)
-            report(f"from {data} (target 1.5 ×); the crops agree to {gap:.2f} levels of 255", times)
+            target = 1.1 if size == "500x375" else 1.5
+            report(f"from {data} (target {target} ×); the crops agree to {gap:.2f} levels of 255", times)
             report_growth({name: growth(work) for name, work in passes.items()})
 
 

@@ -10,6 +10,7 @@ import argparse
 import io
 import logging
 import multiprocessing
+import os
 import resource
 import statistics
 import tempfile
@@ -24,7 +25,7 @@ import psutil
 import torch
 from fastai.callback.core import Callback
 from PIL import Image
-from turns import report, take_turns
+from turns import report, seconds, take_turns
 
 import researchkit as rk
 from researchkit.media.shards import ShardWriter
@@ -107,6 +108,16 @@ def turn(settings: Settings, figures: list[dict[str, float]]) -> float:
     return figures[-1]["start-up"]
 
 
+def listing(folder: str | Path, read: bool = False) -> None:
+    """The least that a start can do: a bare `scandir` with `stat`, and for a first start a look into each file."""
+    for entry in os.scandir(folder):
+        if entry.is_dir():
+            listing(entry.path, read)
+        elif entry.stat().st_size and read:
+            os.read(descriptor := os.open(entry.path, os.O_RDONLY), 2048)
+            os.close(descriptor)
+
+
 def compare(axis: str, make: Any, large: int, folder: Path, rounds: int) -> None:
     timers, figures = {}, {}
     for size in (large // 10, large):
@@ -114,7 +125,12 @@ def compare(axis: str, make: Any, large: int, folder: Path, rounds: int) -> None
         settings = SMALL | make(data, size) | {"data": data, "cache_dir": folder / "cache"}
         figures[name] = []
         timers[name] = partial(turn, settings, figures[name])
-    report(f"\nten times the {axis}: start-up", take_turns(timers, rounds))
+    bare = {"scandir with stat": partial(seconds, partial(listing, data))} if axis == "samples" else {}
+    bare |= {"and reading each file": partial(seconds, partial(listing, data, True))} if bare else {}
+    times = take_turns(timers | bare, rounds)
+    report(f"\nten times the {axis}: start-up", {key: times[key] for key in timers})
+    if bare:
+        report("beside a bare listing (target 3 ×)", {key: times[key] for key in (*bare, name)})
     report("a hundred steps", {k: [one["a hundred steps"] for one in own[1:]] for k, own in figures.items()})
     first = " to ".join(f"{own[0]['start-up']:.1f} s" for own in figures.values())
     print(f"the first start-up, which fills the caches: {first}")

@@ -33,7 +33,7 @@ from turns import report
 import researchkit as rk
 from researchkit.engine.wrapper import reduce_terms
 
-TARGETS = {"encoder": 1.5, "groupdiff": 1.0, "grasp": 1.5, "views": 1.5, "motion": 1.5}
+TARGETS = {"encoder": 1.5, "groupdiff": 1.0, "grasp": 1.5, "views": 1.5, "motion": 1.15}
 SIZES = ["small", "published"]
 
 
@@ -87,12 +87,14 @@ class TakeTurns(Callback):
         self.begin()
 
 
-def compare(recipe: str, size: str, rounds: int, profile: bool, folder: Path) -> None:
+def compare(recipe: str, size: str, rounds: int, profile: bool, cached: bool, folder: Path) -> None:
     module = importlib.import_module(f"baselines.{recipe}")
     watches = [watch_growth, *[watch_clock] * rounds, *[watch_kernels] * profile]  # the first round also warms up
     turns = TakeTurns(partial(module.baselines, folder=folder), watches)
     settings = {"steps": 1000, "eval_every": 0, "save_every": 0, "workers": 0, "device": "cpu"}
     settings |= {"out": folder / f"run-{size}", "cache_dir": folder / "cache", **module.settings(size, folder)}
+    if not cached and recipe in ("encoder", "views"):
+        settings["frame_cache"] = 0
     with suppress(Measured):
         rk.learner(recipe, cbs=turns, **settings).run()
     times = {name: readings[1 : rounds + 1] for name, readings in turns.readings.items()}
@@ -115,13 +117,14 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--rounds", type=int, default=9, help="at least 2")
     parser.add_argument("--profile", action="store_true", help="one more round, to say which kernels take the time")
+    parser.add_argument("--no-frame-cache", action="store_true", help="decode every clip, as for a large data set")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for recipe in options.recipes:
         with tempfile.TemporaryDirectory() as folder:
             importlib.import_module(f"baselines.{recipe}").write_data(Path(folder, "data"))
             for size in options.sizes:
-                compare(recipe, size, options.rounds, options.profile, Path(folder))
+                compare(recipe, size, options.rounds, options.profile, not options.no_frame_cache, Path(folder))
                 gc.collect()
 
 

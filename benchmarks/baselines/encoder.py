@@ -7,8 +7,8 @@ reference`.
 
 Published is the first stage: 3 of the base ViT's 12 layers on photos of ImageNet's size. Small adds the second
 stage's videos, of Kinetics' size, stored as the original stores them. A set has 2,000 classes for each of its rows
-in the batch, as each of eight processes has 250,000 centres for its 128 images. Ours keeps nothing decoded, as for
-a large set.
+in the batch, as each of eight processes has 250,000 centres for its 128 images. Ours keeps no photo decoded, as for
+a large set, and has its cache of frames unless that is turned off.
 """
 
 import copy
@@ -158,6 +158,4 @@ class OneVision(Baseline):
 def baselines(learn, folder: Path) -> dict[str, Baseline]:
     feed = learn.dls.train.dataset
     feed.images["photos"].room, feed.images["photos"].kept = 0, {}
-    for clips in feed.clips.values():
-        clips.keeps = False
     return {"original": OneVision(learn)}

@@ -131,6 +131,7 @@ Train a model. The same command again resumes the run.
   --seed N              decides initial weights, sample order and noise
   --device NAME         auto, cpu, mps, cuda or cuda:N
   --wandb               log to Weights & Biases; or --tensorboard
+  --dry-run             write no run; estimate its memory, disk and time
   --config FILE         a YAML file of settings; flags beat it, and it beats the preset
 
 --help-all lists every flag and preset, with the values of the --preset and --config that are given."""

@@ -72,6 +72,7 @@ class HeadSettings(Settings):
     label_slots: Positive = 8  # how many of a sample's labels are targets in a step
     teacher: Free[Pretrained] = _METACLIP  # dinov2-s, timm/NAME, a hub name, a folder, or pixels
     teacher_size: Side | None = None  # the side of the images that it sees; by default its own
+    teacher_bf16: bool | None = False  # run it in bfloat16; None decides by the device that the run starts on
     nearest_centres: Positive = 10  # the cluster labels of a sample
     head: Literal["shared", "reference"] = (
         "shared"  # reference: the original's softmax for each slot, with dense updates
@@ -112,6 +113,8 @@ class NetworkSettings(Settings):
 class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     """Settings of the encoder recipe."""
 
+    cache_sizes = ("frame_cache",)
+
     datasets: Free[tyro.conf.Suppress[tuple[DataSet, ...]]] = ()  # in a file or in Python, in place of `data`
     synthetic: Literal["image", "video"] | None = None  # train on noise, to debug or to time a machine
     val_share: Share = 0.1  # held out when the data has no validation split
@@ -119,6 +122,7 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
     frames_ratio: Share = 0.4  # the fraction that is sampled frames
     frame_counts: tuple[Frames, ...] = ()  # numbers of frames that take turns; by default num_frames
     stored_indices: bool = True  # use a list's index files where they are sound
+    frame_cache: Free[Amount] = 2.0  # most GB of decoded frames to keep in the cache folder; 0 keeps none
     crop_area: Share = 0.7  # the least fraction of an image that a training crop keeps
     flip: bool = True  # mirror half of the training images
     freeze_backbone: bool = False  # train only the centres
@@ -152,12 +156,13 @@ class EncoderConfig(HeadSettings, NetworkSettings, Inputs, TrainConfig):
 _Preset = dict[str, Any]
 _PAPER: _Preset = {"schedule": "polynomial", "warmup_ratio": 0.1, "weight_decay": 0.05, "clip_norm": 5.0}
 _PAPER |= {"clip_per_module": True, "log_every": 10, "save_every": 2000, "eval_every": 2000, "keep_last": 20}
+_PAPER |= {"teacher_bf16": None}
 _BASE: _Preset = {"samples": 13_000_000_000, "batch_size": 8 * 128, "micro_batch_size": 128, "lr": 1e-3}
 _SECOND_STAGE: _Preset = {"image_size": 448, "lr": 5e-5, "warmup_ratio": 0.0001}
 _LARGE = _SECOND_STAGE | {"samples": 320_000_000, "batch_size": 128 * 4 * 40, "micro_batch_size": 20}
 _LARGE |= {"codec_ratio": 0.5}
 _HUGE = _SECOND_STAGE | {"samples": 1_280_000_000, "batch_size": 128 * 4 * 32, "micro_batch_size": 12}
-_TINY: _Preset = {"steps": 2500, "batch_size": 64, "lr": 1e-3, "schedule": "linear", "keep_last": 2}
+_TINY: _Preset = {"steps": 700, "batch_size": 64, "lr": 2e-3, "schedule": "linear", "keep_last": 2}
 _TINY |= {"log_every": 50, "save_every": 250, "eval_every": 500, "val_share": 0.05}
 _TINY |= {"image_size": 28, "video_size": 84, "clip_frames": 32, "num_frames": 4, "crop_area": 0.85, "flip": False}
 _TINY |= {"teacher": "timm/resnet18.a1_in1k", "teacher_size": 112, "nearest_centres": 3}
@@ -167,7 +172,7 @@ _SMALL |= {"steps": 300, "batch_size": 32, "lr": 3e-5, "head_lr_scale": 100.0, "
 _SMALL |= {"log_every": 20, "save_every": 100, "eval_every": 100}
 _SMALL |= {"image_size": 112, "video_size": 112, "crop_area": 0.5, "flip": True}
 WITH_VIDEO: dict[str, _Preset] = {
-    "tiny": {"steps": 1000, "batch_size": 20, "eval_every": 250, "val_share": 0.2},
+    "tiny": {"steps": 1000, "batch_size": 20, "lr": 1e-3, "eval_every": 250, "val_share": 0.2},
     "small": {"batch_size": 16, "val_share": 0.2},
 }
 

@@ -24,8 +24,9 @@ from researchkit.encoder.config import (
     ImportOptions,
     PredictOptions,
 )
-from .data.feed import PatchFeed, moves_clips
+from .data.feed import PatchFeed, batch_sampler, moves_clips
 from .data.index import find_candidates, identity_of, open_sets, splits_of
+from .data.listings import are_image_folders
 from .data.prepare import ReadySet, Teacher, prepare_set
 from .demo import DEMO, write_example
 from researchkit.encoder.inference import (
@@ -57,7 +58,7 @@ from ..engine.loader import Batch
 from ..engine.optim import ParamOptions, parameter_groups
 from ..engine.recipe import Conversion, Example, Extras, Inspection, Parts, Picture, Recipe
 from ..engine.runtime.checkpoints import list_checkpoints
-from ..engine.runtime.distributed import CacheBuilder, World, join_world
+from ..engine.runtime.distributed import CacheBuilder, World, join_world, prefers_bf16
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
 from ..media.index import Skipped, Splits
@@ -109,6 +110,8 @@ class Encoder(Recipe[EncoderConfig]):
     # The data
 
     def __init__(self, config: EncoderConfig, world: World, parts: Parts) -> None:
+        if config.teacher_bf16 is None:
+            config = config.updated({"teacher_bf16": prefers_bf16(world.device)})
         super().__init__(config, world, parts)
         self.found = open_sets(config, world, parts.dataset)
         self.by_rows = config.head == "shared" and config.optimizer == "adamw" and parts.opt is None
@@ -117,7 +120,7 @@ class Encoder(Recipe[EncoderConfig]):
     def settings_for_data(cls, config: EncoderConfig, parts: Parts) -> dict[str, Any]:
         sizes = [entry.batch_size or 0 for entry in config.datasets]
         suited: dict[str, Any] = {"batch_size": sum(sizes)} if sizes and all(sizes) else {}
-        if config.preset in WITH_VIDEO:
+        if config.preset in WITH_VIDEO and (config.datasets or not are_image_folders(config.data)):
             for entry in find_candidates(config, World(), parts.dataset):
                 # A lone clip among images is left out.
                 if any(one.is_video and (len(entry) == 1 or one.listing.is_video.sum() > 1) for one in entry):
@@ -127,7 +130,7 @@ class Encoder(Recipe[EncoderConfig]):
     @cached_property
     def sets(self) -> list[ReadySet]:
         """The data sets, with their labels and patch scores."""
-        teacher = Teacher(self.config.teacher or "pixels", self.config.teacher_size)
+        teacher = Teacher(self.config.teacher or "pixels", self.config.teacher_size, bool(self.config.teacher_bf16))
         return [
             prepare_set(one, self.config, teacher, CacheBuilder(self.config.cache_dir, self.world))
             for one in self.found
@@ -138,11 +141,20 @@ class Encoder(Recipe[EncoderConfig]):
         return {split: PatchFeed(self.sets, split, self.config) for split in ("train", "val")}
 
     def prepare(self) -> dict[str, Any]:
+        frames = self.feeds["train"].cache_frames(CacheBuilder(self.config.cache_dir, self.world))
         return {
             "samples": sum(len(feed) for feed in self.feeds.values()),
             "classes": {one.name: one.classes for one in self.sets},
-            "caches": [str(path) for one in self.sets for path in one.caches],
+            "caches": [str(path) for paths in (*(one.caches for one in self.sets), frames) for path in paths],
         }
+
+    def extent(self) -> tuple[int, int, int]:
+        train, val = (sum(len(one.splits[split]) for one in self.found) for split in ("train", "val"))
+        return train, val, batch_sampler(self.found, "train", self.config).steps_per_epoch
+
+    def trial_samples(self) -> int:
+        clusters = sum(one.settings.classes or 0 for one in self.found if not one.classes)
+        return max(256, 2 * clusters)  # a batch may go round the data
 
     def sample_splits(self) -> Splits:
         return splits_of(self.found)
@@ -196,10 +208,12 @@ class Encoder(Recipe[EncoderConfig]):
 
     def unused_settings(self) -> dict[str, str]:
         needs = super().unused_settings()
+        if not any(one.is_video for one in self.found):
+            needs["frame_cache"] = "videos among the data"
         if not self.config.position_table:
             needs["table_antialias"] = "--position-table"
         if all(one.classes for one in self.found) and self.config.teacher != "pixels":  # which asks for no teacher
-            names = "teacher", "teacher_size", "nearest_centres"
+            names = "teacher", "teacher_size", "teacher_bf16", "nearest_centres"
             needs |= dict.fromkeys(names, "--labels clusters, since the data has labels of its own")
         return needs
 

@@ -172,6 +172,7 @@ class TrainConfig(Settings):
         "tensorboard": "Trackers",
     }
     zero_is_a_request: ClassVar[tuple[str, ...]] = ()  # settings that 0 does not turn off
+    cache_sizes: ClassVar[tuple[str, ...]] = ()  # settings that bound a cache, which a dry run scales to its data
     preset: Free[str] = "tiny"  # the named settings to start from; with init_from, by default that model's
     data: Free[tuple[Path, ...]] = ()  # folders or globs
     val_data: Free[tuple[Path, ...]] = ()  # validation data; by default a split of the data

@@ -194,7 +194,7 @@ class Muon(torch.optim.Optimizer):
         skip = getattr(self, "found_inf", None)
         for weight, momentum in zip(weights, self._moments(weights, "momentum"), strict=True):
             _assign(momentum, momentum.lerp(weight.grad, 0.05), skip)
-            direction = weight.grad.lerp(momentum, 0.95)  # Nesterov's look ahead
+            direction = weight.grad.lerp(momentum, 0.95).flatten(1)  # Nesterov's look ahead; a filter is a row
             offset, rows = self.split.get(weight, (0, len(weight)))
             if self.split:
                 direction = torch.nn.functional.pad(direction, (0, 0, offset, rows - offset - len(weight)))
@@ -204,7 +204,7 @@ class Muon(torch.optim.Optimizer):
             if self.split:
                 torch.distributed.all_reduce(directions)
             for (weight, offset, _), whole in zip(members, orthogonalised(directions), strict=True):
-                update = whole[offset : offset + len(weight)]
+                update = whole[offset : offset + len(weight)].reshape(weight.shape)
                 decayed = weight * (1 - group["lr"] * group["weight_decay"])
                 _assign(weight, decayed.sub_(update, alpha=group["lr"] * 0.2 * max(shape) ** 0.5), skip)
 
@@ -248,10 +248,6 @@ def build_optimizer(groups: list[dict[str, Any]], config: TrainConfig) -> torch.
         # Fused SGD fails when a parameter gets its first gradient later than the others.
         return torch.optim.SGD(groups, config.peak_lr, config.momentum, nesterov=nesterov)
     if config.optimizer == "muon":
-        if not any(group["hidden"] for group in groups):
-            raise UserError(
-                "this recipe marks no trainable matrix as hidden, so Muon has none; use --optimizer adamw"
-            )
         return Muon(groups, config.peak_lr, config.betas, config.eps, fused)
     kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, config.peak_lr, config.betas, config.eps, fused=fused)

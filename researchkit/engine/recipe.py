@@ -254,11 +254,14 @@ class Recipe(ABC, Generic[_C]):
 
     def build_optimizer(self, wrapper: Wrapper) -> torch.optim.Optimizer:
         """The optimiser of the wrapper's parameters."""
-        marked = {one for name, one in wrapper.named_parameters() if self.param_options(name, one).hidden}
-        hidden = (marked or wrapper.hidden_matrices()) if self.config.optimizer == "muon" else set()
-        groups = parameter_groups(
-            wrapper, lambda name, one: self.param_options(name, one)._replace(hidden=one in hidden)
-        )
+        options = {one: self.param_options(name, one) for name, one in wrapper.named_parameters()}
+        hidden = set()
+        if self.config.optimizer == "muon":
+            hidden = {one for one, own in options.items() if own.hidden} or wrapper.hidden_matrices()
+            # A preset's Muon trains such a model with its AdamW alone.
+            if "optimizer" in self.flags and not any(one.requires_grad for one in hidden):
+                raise UserError("this model has no trainable hidden matrix for Muon; use --optimizer adamw")
+        groups = parameter_groups(wrapper, lambda _, one: options[one]._replace(hidden=one in hidden))
         if self.parts.opt and origin_of(self.parts.opt).__module__.startswith("fastai."):
             raise UserError("opt must make a torch optimiser, such as torch.optim.RMSprop, and not one of fastai's")
         return (
@@ -307,6 +310,15 @@ class Recipe(ABC, Generic[_C]):
     def prepare(self) -> dict[str, Any]:
         """Build the caches that training needs, and say where they are. All processes call this together."""
         return {}
+
+    def extent(self) -> tuple[int, int, int]:
+        """The training and validation samples, and an epoch's steps. Override this where `feed` needs caches."""
+        train = self.feed("train")
+        return len(train), len(self.feed("val")), train.sampler.steps_per_epoch
+
+    def trial_samples(self) -> int:
+        """How many samples a dry run must prepare to take a step."""
+        return max(256, self.config.batch_size)
 
     def write_prepared(self) -> dict[str, Any]:
         """Carry out the `prepare` verb, which may do more than training needs, such as pack the data."""

@@ -223,11 +223,13 @@ _TINY: dict[str, Any] = {
     **{"decoder_layers": 1, "heads": 2, "mlp_width": 96, "dropout": 0.0, "skip": True, "dense": True},
     **{"activation": "gelu", "eps": 1e-6},
     **{"flip": True, "rotation": 180, "zoom": 0.4, "colour_jitter": 0.2, "paste": 3, "val_share": 0.2},
-    **{"steps": 1500, "batch_size": 4, "lr": 3e-3, "betas": (0.9, 0.98), "weight_decay": 0.05, "clip_norm": 5.0},
+    **{"steps": 750, "optimizer": "muon", "lr": 5e-3},
+    **{"batch_size": 4, "betas": (0.9, 0.98), "weight_decay": 0.05, "clip_norm": 5.0},
     **{"schedule": "linear", "warmup_steps": 40, "eval_every": 250, "save_every": 250},
 }
 
-_SMALL = _TINY | {"image_encoder": "clip", "text_encoder": "clip", "sentence_width": 1024, "steps": 3000}
+_SMALL = _TINY | {"image_encoder": "clip", "text_encoder": "clip", "sentence_width": 1024}
+_SMALL |= {"steps": 3000, "optimizer": "adamw", "lr": 3e-3}
 
 PRESETS = {"tiny": _TINY, "small": _SMALL, "crog": _CROG}
 PRESETS["crog-reference"] = _CROG | {"reference": True, "outputs": "both"}

@@ -26,7 +26,7 @@ DEMO_SETTINGS: dict[str, Any] = GraspConfig.small_network | {
     **{"image_width": 8, "text_width": 32, "sentence_width": 32, "width": 32, "fine_width": 16, "coarse_width": 32},
     **{"freeze_image": False, "freeze_text": False, "encoder_norm": "batch", "backbone_lr_scale": 0.2},
     **{"image_size": 128, "mlp_width": 32, "max_tokens": 8, "val_share": 0.1, "colour_jitter": 0.1, "zoom": 0.1},
-    **{"steps": 900, "batch_size": 8, "lr": 4e-3, "eval_every": 300},
+    **{"steps": 900, "batch_size": 8, "optimizer": "adamw", "lr": 4e-3, "eval_every": 300},
 }
 
 # %% ../../nbs/grasp/22_demo.ipynb #a0c31ae4

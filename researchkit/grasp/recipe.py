@@ -6,6 +6,7 @@
 __all__ = ['settled', 'Grasp']
 
 # %% ../../nbs/grasp/23_recipe.ipynb #e4ad59f5
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -240,7 +241,9 @@ class Grasp(Recipe[GraspConfig]):
     def param_options(self, name: str, parameter: nn.Parameter) -> ParamOptions:
         slow = name.startswith("model.backbone.") and "positional_embedding" not in name and "adapter" not in name
         lr_scale = self.config.backbone_lr_scale if slow else 1.0
-        return super().param_options(name, parameter)._replace(lr_scale=lr_scale)
+        in_head = re.search(r"\.(neck|decoder|proj\.skip|proj\.vis\.[13])\.", name) and "backbone" not in name
+        hidden = bool(in_head) and parameter.ndim > 1
+        return super().param_options(name, parameter)._replace(lr_scale=lr_scale, hidden=hidden)
 
     def preview(self, model: Any) -> dict[str, Picture]:
         return answers_picture(model, self.data, self.config.use_depth)
@@ -280,7 +283,12 @@ class Grasp(Recipe[GraspConfig]):
             "max_tokens": 12,
         }
         settings |= {"batch_size": 4, "paste": 0, "warmup_steps": 2, "val_share": 0.22, "lr": 5e-5}
-        settings |= {"schedule": "constant", "image_encoder": "test_resnet", "pretrained": False}
+        settings |= {
+            "schedule": "constant",
+            "image_encoder": "test_resnet",
+            "pretrained": False,
+            "optimizer": "adamw",
+        }
         data = write_tabletops(folder, scenes=26, objects=1, size=(64, 32))
         return Example(data, settings, (str(data / "0000.png"), "--text", "the red hammer"), "grasps.json")
 

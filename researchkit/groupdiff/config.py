@@ -138,6 +138,9 @@ class GroupDiffConfig(Sampling, TrainConfig):
     group_ratio: Share = 0.1  # variant l: the fraction of a batch that is grouped
     groups_by: Literal["features", "class", "random"] | None = None  # by default features if given, else class
     features: Free[Pretrained] = None  # dinov2-s/b/l, clip-b/l, siglip, timm/NAME, a hub name or a folder
+    features_bf16: bool | None = (
+        False  # compute them in bfloat16; None decides by the device that the run starts on
+    )
     neighbours: Positive = 100  # how many of an image's nearest neighbours may join its group
     neighbour_threshold: Share | None = None  # draw members at random among those with at least this cosine
     faiss_index: Free[Path | None] = None  # search this FAISS index instead of exactly
@@ -199,7 +202,7 @@ class GroupDiffConfig(Sampling, TrainConfig):
             needs |= dict.fromkeys(["noise_schedule", "like_diffusers", "block_embedders"], "--arch dit")
         if self.arch != "mar":
             needs |= dict.fromkeys(["head_width", "head_depth", "class_copies", "dropout"], "--arch mar")
-        by_features = "features", "neighbours", "neighbour_threshold", "faiss_index", "faiss_kind"
+        by_features = "features", "features_bf16", "neighbours", "neighbour_threshold", "faiss_index", "faiss_kind"
         if self.arch == "mar":
             names = *by_features, "groups_by", "group_ratio", "time_offset"
             needs |= dict.fromkeys(names, "groups, which MAR does not have")
@@ -236,6 +239,7 @@ _Preset = dict[str, Any]
 _OPTIMIZER: _Preset = {"betas": (0.9, 0.95), "weight_decay": 0.01, "clip_norm": 3.0}
 _TINY: _Preset = {"steps": 5000, "batch_size": 32, "lr": 2e-3, "warmup_steps": 50, "ema_decay": 0.995}
 _TINY |= {"save_every": 250, "sampling_steps": "20", "guidance": 2.0}
+_QUICK: _Preset = {"optimizer": "muon", "schedule": "linear", "steps": 1600, "lr": 4e-3, "ema_decay": 0.99}
 _SMALL: _Preset = {"width": 192, "depth": 6, "heads": 6, "patch_size": 2, "optimizer": "muon", "schedule": "linear"}
 _SMALL |= {"image_size": 96, "channels": 3, "flip": True, "tokenizer": "sdvae", "features": "dinov2-s"}
 _SMALL |= {"guidance": 3.0, "uncond_group_size": 1}  # at this size, guiding with groups oversaturates
@@ -270,7 +274,7 @@ PAPER_SAMPLING: dict[str, _Preset] = {
 }
 
 # %% ../../nbs/groupdiff/07_config.ipynb #eb3d8200
-PRESETS: dict[str, _Preset] = {"tiny": _OPTIMIZER | _TINY, "mar-tiny": _OPTIMIZER | _TINY | _TINY_MAR}
+PRESETS: dict[str, _Preset] = {"tiny": _OPTIMIZER | _TINY | _QUICK, "mar-tiny": _OPTIMIZER | _TINY | _TINY_MAR}
 PRESETS["small"] = _OPTIMIZER | _TINY | _SMALL
 PRESETS |= {
     f"{arch}-{size}": {
@@ -279,6 +283,7 @@ PRESETS |= {
         **_OPTIMIZER,
         **_PAPER,
         "features": "dinov2-l",
+        "features_bf16": None,
         **PAPER_SAMPLING[arch],
     }
     for arch, sizes in {"dit": ("base", "large", "xl", "huge"), "sit": ("small", "base", "large", "xl")}.items()

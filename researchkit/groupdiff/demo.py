@@ -43,12 +43,8 @@ def judge(
 
 # %% ../../nbs/groupdiff/20_demo.ipynb #a1753246
 _SETTINGS: dict[str, Any] = {
-    "image_size": 24,
-    "patch_size": 6,
-    "steps": 3000,
-    "schedule": "cosine",
-    "lr": 3e-3,
-    "eval_every": 500,
+    **{"image_size": 16, "patch_size": 4, "width": 64, "heads": 2, "depth": 3},
+    **{"steps": 1800, "lr": 6e-3, "eval_every": 450},
 }
 
 

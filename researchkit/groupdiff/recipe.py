@@ -22,7 +22,7 @@ from ..engine.loader import Batch
 from ..engine.optim import ParamOptions
 from ..engine.plans import BatchSampler, OnePass
 from ..engine.recipe import Conversion, Example, FrozenComponent, Inspection, Parts, Picture, Recipe
-from ..engine.runtime.distributed import World
+from ..engine.runtime.distributed import World, prefers_bf16
 from ..engine.state import fit_depth, load_weights, section
 from ..engine.verbs.demo import run_demo
 from ..engine.wrapper import Wrapper
@@ -83,6 +83,8 @@ class GroupDiff(Recipe[GroupDiffConfig]):
     def __init__(self, config: GroupDiffConfig, world: World, parts: Parts) -> None:
         if config.arch == "mar" and parts.loss:
             raise UserError("MAR's loss lies inside its head, so it cannot be swapped alone; swap the model")
+        if config.features_bf16 is None:
+            config = config.updated({"features_bf16": prefers_bf16(world.device)})
         self.data = open_data(config, parts.dataset)
         super().__init__(self.data.config, world, parts)
 
@@ -110,6 +112,7 @@ class GroupDiff(Recipe[GroupDiffConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = {"batch_size": 12, "width": 24, "depth": 1, "warmup_steps": 2, "sampling_steps": "3"}
+        settings |= {"optimizer": "adamw", "schedule": "constant", "lr": 2e-3}
         return Example(write_digits(folder, 60, classes=3), settings, ("--label", "1", "--count", "5"))
 
     @classmethod
@@ -155,6 +158,10 @@ class GroupDiff(Recipe[GroupDiffConfig]):
         if config.variant == "f" and config.group_size > 1:
             return GroupedPass(labels, batch_size, config.group_size)
         return OnePass(len(labels), batch_size, "singles")
+
+    def extent(self) -> tuple[int, int, int]:
+        train, val = (len(self.data.sources[split].labels) for split in ("train", "val"))
+        return train, val, max(1, train // self.config.batch_size)
 
     def sample_splits(self) -> Splits | None:
         return self.data.sample_splits

@@ -9,6 +9,7 @@ __all__ = ['ENCODERS', 'FeatureEncoder', 'open_encoder']
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -41,11 +42,12 @@ class FeatureEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.model, self.size, self.image_size, self.settings = name, model, size, image_size, settings
+        self.bf16 = False  # whether its products are computed in bfloat16
         self.eval().requires_grad_(False)
 
     def fingerprint(self) -> str:
-        """A digest of the weights, the architecture and the preprocessing."""
-        return fingerprint_of(self, self.settings)
+        """A digest of the weights, the architecture, the preprocessing and the precision."""
+        return fingerprint_of(self, self.settings) + "+bf16" * self.bf16
 
     def embed(self, pixels: Tensor) -> Tensor:
         """The features of uint8 [N, 3, H, W] pixels."""
@@ -57,7 +59,8 @@ class FeatureEncoder(nn.Module):
         device = next(self.parameters()).device
         if not len(images):
             return torch.zeros(0, self.size, device=device)
-        return self.embed(images.to(device).expand(-1, -1, -1, 3).permute(0, 3, 1, 2).contiguous()).float()
+        with torch.autocast(device.type, torch.bfloat16) if self.bf16 else nullcontext():
+            return self.embed(images.to(device).expand(-1, -1, -1, 3).permute(0, 3, 1, 2).contiguous()).float()
 
 # %% ../../nbs/layers/04_image_features.ipynb #57dce8a4
 def _image_models() -> dict[str, Any]:

@@ -8,6 +8,7 @@ __all__ = ['PackedStrings', 'FileList', 'stamp_of', 'content_digest', 'read_each
 # %% ../../nbs/media/01_file_lists.ipynb #085d2529
 import hashlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,17 +24,20 @@ from ..core.errors import Unreadable
 from ..core.files import checksum
 
 # %% ../../nbs/media/01_file_lists.ipynb #82ae1c85
+_FILE_SYSTEM = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+
+
 class PackedStrings:
     """File names laid end to end in one array."""
 
     def __init__(self, strings: Iterable[str | bytes]) -> None:
-        encoded = [os.fsencode(string) for string in strings]
+        encoded = [one if isinstance(one, bytes) else one.encode(*_FILE_SYSTEM) for one in strings]
         self.data = np.frombuffer(b"".join(encoded), dtype=np.uint8)
         self.offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
 
     def __getitem__(self, index: int) -> str:
         index = range(len(self.offsets) - 1)[index]  # a list's rules for negative and excessive indices
-        return os.fsdecode(self.data[self.offsets[index] : self.offsets[index + 1]].tobytes())
+        return str(self.data[self.offsets.item(index) : self.offsets.item(index + 1)].data, *_FILE_SYSTEM)
 
     def encoded(self, rows: NDArray[np.int64] | None = None) -> list[bytes]:
         """The bytes of all the strings, or of those at `rows`; far quicker than asking for each."""
@@ -69,6 +73,7 @@ class FileList:
     paths: PackedStrings
     sizes: NDArray[np.int64]
     labels: NDArray[np.int64]
+    times: int | None = None  # a hash of the files' times, if the walk that found them gave one
 
     @classmethod
     def of(cls, files: Sequence[tuple[str, str, int, int]]) -> "FileList":

@@ -8,13 +8,13 @@ __all__ = ['Indices', 'Content', 'UNKNOWN', 'Extent', 'fingerprint', 'Chained', 
 # %% ../../nbs/media/11_fingerprints.ipynb #f7c12d6f
 import hashlib
 import os
-import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,9 @@ _EXCERPT = 2048  # bytes
 
 
 def _hashed(read: Callable[[int, int], bytes], offset: int, size: int, whole: bool) -> int:
-    if whole or size <= 3 * _EXCERPT:
+    if size <= 3 * _EXCERPT:
+        spans = [(0, size)]
+    elif whole:
         spans = [(start, min(2**22, size - start)) for start in range(0, size, 2**22)]
     else:
         spans = [(start, _EXCERPT) for start in (0, size // 2, size - _EXCERPT)]
@@ -85,7 +87,7 @@ def _extent_at(paths: PackedStrings, offsets: Indices, sizes: Indices, item: int
 # %% ../../nbs/media/11_fingerprints.ipynb #b6ba4f87
 UNKNOWN = -1  # the size of an item that must be read to be measured
 _CHUNK = 16_384
-_WORTH_CACHING, _WORTH_THREADS = 3.0, 2e-4  # seconds for all the items, and for one
+_WORTH_CACHING, _WORTH_THREADS = 1.0, 2e-4  # seconds for all the items, and for one
 _STAMPING = 5e-5  # seconds that a cache spends on each file, to see whether it has changed
 
 
@@ -131,7 +133,12 @@ class Contents:
 
     @cached_property
     def _stamps(self) -> list[str]:
-        return [stamp_of(files) for files in self.holders]
+        def stamp(files: FileList) -> str:
+            if files.times is None:
+                return stamp_of(files)
+            return f"{hashlib.sha256(files.paths.data.data).hexdigest()} {files.times}"
+
+        return [stamp(files) for files in self.holders]
 
     def _one(self, whole: bool, item: int) -> int:
         try:
@@ -147,10 +154,9 @@ class Contents:
         if self.derived or len(items) <= 256:
             return self._read(items, whole)
         probed = np.random.default_rng().choice(items, 64)  # others at each launch, so not in the page cache
-        started = time.perf_counter()
-        self._read(probed, whole)
-        seconds = (time.perf_counter() - started) / len(probed)
-        if seconds * len(items) < _WORTH_CACHING + _STAMPING * sum(map(len, self.holders)):
+        seconds = np.median([timeit(partial(self._one, whole, item), number=1) for item in probed.tolist()]).item()
+        unstamped = sum(len(files) for files in self.holders if files.times is None)
+        if seconds * len(items) < _WORTH_CACHING + _STAMPING * unstamped:
             return self._read(items, whole)
         chosen = hashlib.sha256(items.tobytes() + self.sizes.tobytes()).hexdigest()
         key = {"stamps": self._stamps, "items": chosen, "whole": whole}

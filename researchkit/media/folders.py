@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -180,7 +181,7 @@ def _rows(groups: Sequence[_Group], labels: dict[str, int], ignored: _Ignored) -
     for group in groups:
         if (label := _label(group, labels, ignored)) is not None:
             rows += [(*file, label) for file in group.folder.files(f"{group.name}/" if len(labels) > 1 else "")]
-    return sorted(rows, key=lambda row: (row[3], row[0], row[2]))
+    return sorted(rows, key=itemgetter(3, 0, 2))
 
 # %% ../../nbs/media/05_folders.ipynb #433f8feb
 @dataclass(frozen=True)
@@ -251,4 +252,6 @@ def scan_class_folders(
             groups["val"] = _validation_groups(trees, labels, ignored)
     splits = [_rows(members, labels, ignored) for members in groups.values()]
     given = np.repeat(range(len(splits)), [len(rows) for rows in splits])
-    return ClassFolders(classes, FileList.of([row for rows in splits for row in rows]), given, sorted(set(ignored)))
+    times = hash(tuple(group.folder.all_times() for members in groups.values() for group in members))
+    files = replace(FileList.of([row for rows in splits for row in rows]), times=times)
+    return ClassFolders(classes, files, given, sorted(set(ignored)))

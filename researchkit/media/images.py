@@ -178,7 +178,10 @@ def as_shown(stored: Image.Image, at_least: int | None = None, to_srgb: _ToSrgb 
     stored.load()
     turn = _turn(stored)
     image = _to_plain(stored, to_srgb)
-    image = image.copy() if turn is None else image.transpose(turn)
+    if turn is not None:
+        image = image.transpose(turn)
+    elif stored.format != "JPEG":  # others may hold on to their decoder, or to their file's memory
+        image = image.copy()
     image.info = {}  # the orientation and profile no longer describe these pixels
     return image
 

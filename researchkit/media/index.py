@@ -141,7 +141,8 @@ def with_validation(index: SampleIndex, other: SampleIndex, chosen: Mask) -> Sam
 # %% ../../nbs/media/12_index.ipynb #3517fd9d
 def name_to_hash(name: str) -> str:
     """`name` without what copying and listing tools change: a leading `./`, and the case of its suffix."""
-    stem, suffix = os.path.splitext(name.removeprefix("./"))
+    name = name.removeprefix("./")
+    stem, suffix = (name, "") if name.rpartition(".")[2].islower() else os.path.splitext(name)
     return stem + suffix.lower()
 
 # %% ../../nbs/media/12_index.ipynb #ad4168d1

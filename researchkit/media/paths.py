@@ -4,17 +4,20 @@
 
 # %% auto #0
 __all__ = ['ARCHIVE', 'is_junk_file', 'composed', 'natural_key', 'as_on_disk', 'entries_of', 'matches', 'expand_paths', 'Folder',
-           'add_file', 'size_of', 'walk', 'files_in', 'telling_example', 'hiding_data']
+           'add_file', 'size_of', 'walk', 'files_in', 'suffixes_below', 'telling_example', 'hiding_data']
 
 # %% ../../nbs/media/00_paths.ipynb #80195e04
 import glob
 import os
 import re
+import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 
 from ..core.errors import MAX_LINK_VISITS, MAX_NESTING, UserError, over_limit
@@ -27,7 +30,7 @@ _JUNK |= {"$recycle.bin", "system volume information", "lost+found"}
 def is_junk_file(name: str) -> bool:
     """Whether a file or folder is hidden, a backup, or a system's bookkeeping."""
     name = name.lower()
-    backup = name.endswith(("~", ".bak", ".swp", ".orig")) or (name.startswith("#") and name.endswith("#"))
+    backup = name.endswith(("~", ".bak", ".swp", ".orig")) or name[:1] == name[-1:] == "#"
     return backup or name.startswith((".", "~$")) or name in _JUNK
 
 # %% ../../nbs/media/00_paths.ipynb #5f538904
@@ -75,7 +78,10 @@ def entries_of(path: Path) -> list[os.DirEntry[str]]:
             wanted = [entry for entry in entries if not is_junk_file(entry.name)]
     except OSError as error:
         raise UserError(f"cannot list {path}: {error.strerror}; make it readable or move it away") from error
-    return sorted(wanted, key=lambda entry: (composed(entry.name), entry.name))
+    wanted.sort(key=attrgetter("name"))
+    return (
+        wanted if all(entry.name.isascii() for entry in wanted) else sorted(wanted, key=lambda e: composed(e.name))
+    )
 
 # %% ../../nbs/media/00_paths.ipynb #8cfc4624
 @dataclass(frozen=True)
@@ -162,6 +168,7 @@ class Folder:
     path: Path
     sizes: dict[str, int] = field(default_factory=dict)  # bytes, by name, of the files directly inside
     folders: list["Folder"] = field(default_factory=list)
+    times: int = 0  # a hash of when the files directly inside were last written and changed
 
     @property
     def name(self) -> str:
@@ -170,6 +177,10 @@ class Folder:
     def count(self) -> int:
         """The number of files at any depth."""
         return len(self.sizes) + sum(folder.count() for folder in self.folders)
+
+    def all_times(self) -> int:
+        """A hash of the `times` at any depth."""
+        return hash((self.times, *(folder.all_times() for folder in self.folders)))
 
     def files(self, prefix: str = "") -> Iterator[tuple[str, str, int]]:
         """(relative name, path, size) of the files at any depth."""
@@ -187,14 +198,16 @@ def add_file(
     ignored: list[tuple[str, str]],  # receives (path, reason)
 ) -> None:
     """Record a file in `folder`, or in `ignored` if it is not wanted."""
-    suffix = os.path.splitext(entry.name)[1].lower()
+    name = entry.name
+    suffix = name[dot:].lower() if (dot := name.rfind(".")) > 0 else ""  # several times as fast as splitext
     try:
-        size = entry.stat().st_size
-        special = not entry.is_file()
+        status = entry.stat()
+        size, special = status.st_size, not stat.S_ISREG(status.st_mode)
+        folder.times = hash((folder.times, status.st_mtime_ns, status.st_ctime_ns))
     except OSError:
         size, special = 0, False
     if suffix in suffixes and not special:
-        folder.sizes[entry.name] = size
+        folder.sizes[name] = size
     elif special or not os.path.exists(entry):
         ignored.append((os.fspath(entry), "not an ordinary file" if special else "a link to nothing"))
     elif suffix in _ARCHIVES:
@@ -247,6 +260,21 @@ def files_in(arguments: Sequence[Path], suffixes: Collection[str]) -> list[tuple
             elif (named := path == Path(os.path.expanduser(argument))) or path.suffix.lower() in suffixes:
                 files.append((path, named))
     return files
+
+# %% ../../nbs/media/00_paths.ipynb #d0f3f6cf
+def suffixes_below(root: Path) -> set[str]:
+    """The suffixes, in lower case, of all names in and below a folder; none if it is no folder."""
+
+    def visit(path: Path, trail: _Trail) -> set[str]:
+        if not os.path.isdir(path) or not (onward := trail.into(path)):
+            return set()
+        with suppress(OSError), os.scandir(path) as listing:  # a walk reports what cannot be listed
+            entries = list(listing)
+            inner = [visit(Path(e.path), onward) for e in entries if _is_folder(e) and not is_junk_file(e.name)]
+            return {f".{end.lower()}" for end in {e.name.rpartition(".")[2] for e in entries}}.union(*inner)
+        return set()
+
+    return visit(root, _Trail())
 
 # %% ../../nbs/media/00_paths.ipynb #4ed6fc11
 def telling_example(ignored: Sequence[tuple[str, str]]) -> str:

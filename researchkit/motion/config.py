@@ -187,13 +187,14 @@ _TINY: dict[str, Any] = {
     "window_length": 40,
     "balance": True,
     "splice": 0.5,
-    "steps": 5000,
+    "steps": 1700,
     "batch_size": 8,
-    "lr": 2e-3,
+    "optimizer": "muon",
+    "lr": 4e-3,
     "betas": (0.9, 0.99),
     "weight_decay": 0.0,
     "clip_norm": 1.0,
-    "schedule": "cosine",
+    "schedule": "linear",
     "warmup_steps": 50,
     "ema_decay": 0.99,
     "max_val_batches": 16,
@@ -202,7 +203,7 @@ _TINY: dict[str, Any] = {
 _SMALL = _TINY | {"width": 160, "mlp_width": 320, "heads": 5, "depth": 4}
 _SMALL |= {"text_encoder": "sentence-transformers/all-mpnet-base-v2", "pool_text": True}
 _SMALL |= {"pose_weight": 2.0, "acceleration_weight": 20.0, "contact_weight": 4.0, "level_jitter": 0.02}
-_SMALL |= {"optimizer": "muon", "lr": 3e-3, "steps": 6000, "batch_size": 16}
+_SMALL |= {"schedule": "cosine", "lr": 3e-3, "steps": 6000, "batch_size": 16}
 PRESETS = {
     "tiny": _TINY,
     "small": _SMALL,

@@ -52,7 +52,7 @@ _ORDER = ("walk", "run", "wave", "circle", "squat")
 
 def _runs(folder: Path) -> dict[str, dict[str, Any]]:
     data = write_gaits(folder / "gaits", 100)
-    return {"run": {"data": data, "steps": 1500, "eval_every": 500, "text_encoder": "words"}}
+    return {"run": {"data": data, "steps": 800, "eval_every": 400, "text_encoder": "words"}}
 
 
 def _report(learners: dict[str, Any], folder: Path) -> Findings:

@@ -19,7 +19,7 @@ from ..engine.wrapper import Term, Wrapper, named_losses, shaped, with_metrics
 from .config import MotionConfig
 from .inference import MotionModel
 from .losses import acceleration_error, foot_steps, kinematic_matrix, quadratic_error
-from .model.network import Text, ages_of, bucketed
+from .model.network import Denoiser, Text, Unpadding, ages_of, bucketed
 from .model.schedule import Flow, packed_mask
 
 # %% ../../nbs/motion/18_objective.ipynb #e1525447
@@ -68,8 +68,10 @@ class MotionObjective(Wrapper):
         # Network. History is causal, and a band sees itself and the history before it.
         mask = packed_mask(frames, clips["group"], clips["sees"])  # [B, N, N]
         text = model.network.read(sentences)
-        ages = {"ages": ages_of(clips["sentence"])[rows, frames]} if self.config.cross_rope else {}
-        output = model.network(x, levels, frames, mask, text, sentence, **ages)
+        more: dict[str, Any] = {"ages": ages_of(clips["sentence"])[rows, frames]} if self.config.cross_rope else {}
+        if "real" in clips and type(model.network).forward is Denoiser.forward:
+            more["unpadding"] = Unpadding(clips["real"], clips["sources"])
+        output = model.network(x, levels, frames, mask, text, sentence, **more)
         predicted = shaped("the model's output", output, target.shape).float()
 
         # Loss: rᵀMr / C with r = predicted − target, averaged over each clip's band tokens.

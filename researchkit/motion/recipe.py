@@ -267,7 +267,7 @@ class MotionRecipe(Recipe[MotionConfig]):
     def example(cls, folder: Path) -> Example:
         settings: dict[str, Any] = {"width": 16, "mlp_width": 16, "heads": 2, "depth": 1, "text_encoder": "words"}
         settings |= {"band": 2, "windows": 2, "min_length": 4, "window_length": 6, "preview_clips": 1}
-        settings |= {"schedule": "constant", "warmup_steps": 2, "val_share": 0.2}
+        settings |= {"schedule": "constant", "warmup_steps": 2, "val_share": 0.2, "optimizer": "adamw", "lr": 2e-3}
         return Example(write_gaits(folder, 30, frames=9), settings, ("--text", "walk", "--seconds", "0.3"), "m.npy")
 
     @classmethod

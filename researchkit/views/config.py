@@ -43,6 +43,8 @@ def stride_of(levels: Sequence[Sequence[int]], middle_patch: int) -> int:
 class ViewsConfig(TrainConfig):
     """Learn cameras and new views from videos and photo folders, without any true camera."""
 
+    cache_sizes = ("frame_cache",)
+
     width: Positive = 768  # of the middle layers; a multiple of 64
     depth: Positive = 24  # the number of middle layers
     levels: tuple[tuple[Positive, Count, Positive], ...] = ((128, 2, 4), (256, 2, 2))
@@ -56,6 +58,7 @@ class ViewsConfig(TrainConfig):
     photo_stride: Positive = 1  # the same for photo folders: the step between a clip's photos
     jitter: Literal["none", "local", "random"] = "random"  # even frames; nudged ones; any, in any order
     short_clips: Literal["denser", "skip"] = "denser"  # what to do with scenes too short or slow for that rate
+    frame_cache: Free[Amount] = 2.0  # most GB of decoded frames to keep in the cache folder; 0 keeps none
     flip: bool = False  # mirror half of the training clips
     shuffle_colours: bool = False  # permute each training clip's colour channels
     val_share: Share = 0.1  # of the scenes, held out when the data has no validation split
@@ -127,10 +130,10 @@ _TINY: dict[str, Any] = {
     "state_dropout": 1.0,
     "camera_lr_scale": 0.1,
     "cameras_start_at_origin": True,
-    "steps": 4000,
-    "batch_size": 4,
+    "steps": 2100,
+    "batch_size": 6,
     "optimizer": "muon",
-    "lr": 2e-3,
+    "lr": 4e-3,
     "betas": (0.9, 0.95),
     "clip_norm": 1.0,
     "schedule": "linear",

@@ -72,7 +72,7 @@ def transfer_picture(model: Synthesizer, clips: Tensor) -> Picture:
 def _runs(folder: Path) -> dict[str, dict[str, Any]]:
     train = write_discs(folder / "train", 1000)
     fresh = write_discs(folder / "fresh", 100, seed=1, twins=True)
-    return {"run": {"data": train, "val_data": fresh, "steps": 2000, "eval_every": 500}}
+    return {"run": {"data": train, "val_data": fresh, "steps": 1500, "eval_every": 500}}
 
 # %% ../../nbs/views/19_demo.ipynb #b59d54dd
 def _report(learners: dict[str, Any], folder: Path) -> Findings:

@@ -29,7 +29,7 @@ from ..show.grids import show_images
 from ..show.panels import View
 from ..show.report import Section
 from .config import PRESETS, EvalOptions, ImportOptions, PredictOptions, ViewsConfig
-from .data.feed import ClipFeed
+from .data.feed import ClipFeed, with_cached_frames
 from .data.index import clip_sampler, open_data, require_scenes
 from .demo import DEMO, preview_pictures
 from .discs import write_discs
@@ -71,6 +71,7 @@ class Views(Recipe[ViewsConfig]):
     def __init__(self, config: ViewsConfig, world: World, parts: Parts) -> None:
         super().__init__(config, world, parts)
         self.data = open_data(config, world, parts.dataset)
+        self.fed = dict(self.data.splits)
 
     @classmethod
     def build_model(cls, description: Mapping[str, Any], network: nn.Module | None = None) -> Synthesizer:
@@ -99,7 +100,7 @@ class Views(Recipe[ViewsConfig]):
     @classmethod
     def example(cls, folder: Path) -> Example:
         settings = {"image_size": 8, "depth": 1, "levels": [[64, 0, 4]], "num_frames": 2, "state_dropout": 0.5}
-        settings |= {"schedule": "constant", "warmup_steps": 2}
+        settings |= {"schedule": "constant", "warmup_steps": 2, "batch_size": 4, "lr": 2e-3}
         return Example(write_discs(folder, 24, frames=3, side=8), settings, (str(folder / "00000"), "--steps", "2"))
 
     @classmethod
@@ -111,7 +112,8 @@ class Views(Recipe[ViewsConfig]):
         return scene_views(config, model)
 
     def prepare(self) -> dict[str, Any]:
-        require_scenes(self.data, "train", self.config.data)
+        scenes = require_scenes(self.data, "train", self.config.data)
+        self.fed["train"] = with_cached_frames(scenes, self.config, self.world)
         return {"samples": len(self.data.splits["all"]), "left_out": len(self.data.skipped)}
 
     def sample_splits(self) -> Splits | None:
@@ -121,7 +123,7 @@ class Views(Recipe[ViewsConfig]):
         return self.data.skipped + self.data.ignored
 
     def feed(self, split: str) -> Feed:
-        return ClipFeed(self.data.splits[split], self.config, training=split == "train")
+        return ClipFeed(self.fed[split], self.config, training=split == "train")
 
     def identity(self) -> dict[str, dict[str, Any]]:
         return {split: self.data.splits[split].identity() for split in ("train", "val")}

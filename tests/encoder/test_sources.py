@@ -196,10 +196,11 @@ def test_a_folder_of_photos_beside_a_folder_of_clips(example, small, tmp_path):
 
 
 def test_codec_rows_hold_the_pixels_of_their_positions(example, small):
-    feed = rk.learner("encoder", config=small[1], data=example.data, video_size=28).dls.train_ds
-    whole = feed.sets["videos"].splits["train"].video(5).frames(range(8), (28, 28))
-    for keeps in (True, False):
-        feed.clips["videos"].keeps = keeps
+    for room in (1, 0):
+        settings = {"data": example.data, "video_size": 28, "steps": 1000, "frame_cache": room}
+        feed = rk.learner("encoder", config=small[1], **settings).dls.train_ds
+        whole = feed.sets["videos"].splits["train"].video(5).frames(range(8), (28, 28))
+        assert bool(feed.clips["videos"].cache) == bool(room)
         for mode in ("codec", "frames"):
             row = feed.load(Row(f"videos/{mode}", 5))
             seen = pasted(Tokens(np.ones_like(row["patches"]), row["positions"]), (8, 4, 4)) == 1

@@ -52,10 +52,15 @@ class Teacher:
 
     name: str
     image_size: int | None = None
+    bf16: bool = False
 
     @cached_property
     def encoder(self) -> FeatureEncoder:
-        return _Thumbnails() if self.name == "pixels" else open_encoder(self.name, self.image_size)
+        if self.name == "pixels":
+            return _Thumbnails()
+        encoder = open_encoder(self.name, self.image_size)
+        encoder.bf16 = self.bf16
+        return encoder
 
     def _views(self, samples: Samples, index: int) -> Pixels:
         side = self.encoder.image_size

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .network import LUMA, MEAN, STD
+from ...media.images import to_array
 
 # %% ../../../nbs/encoder/model/03_patches.ipynb #b6661ad8
 Pixels = NDArray[np.uint8]
@@ -45,10 +46,11 @@ def cut(
     count, height, width, channels = frames.shape
     grid = (count, height // size, width // size)
     t, h, w = places = np.array(np.unravel_index(np.arange(math.prod(grid)) if indices is None else indices, grid))
-    patches = frames.reshape(count, grid[1], size, grid[2], size, channels)[t, h, :, w]
+    patches = frames.reshape(count, grid[1], size, grid[2], size, channels).transpose(0, 1, 3, 5, 2, 4)
+    patches = patches.reshape(-1, channels, size, size) if indices is None else patches[t, h, w]
     if times is not None:
         places[0] = np.asarray(times)[t]
-    return Tokens(np.ascontiguousarray(patches.transpose(0, 3, 1, 2)), places.T.astype(np.int16), grid[1:])
+    return Tokens(np.ascontiguousarray(patches), places.T.astype(np.int16), grid[1:])
 
 # %% ../../../nbs/encoder/model/03_patches.ipynb #8916c647
 def frames_holding(indices: Indices, per_frame: int) -> tuple[Indices, Indices]:
@@ -124,14 +126,17 @@ def random_crop(
     size: tuple[int, int],  # height and width of the result
     least_area: float,  # as a fraction of the image
     rng: np.random.Generator,
-) -> Image.Image:
-    """A random part of `image`, resized."""
+) -> Pixels:
+    """A random part of `image`, resized, as [H, W, 3]."""
     left, top, right, bottom = box = random_box(image.size, size, least_area, rng)
     if min(right - left, bottom - top) < 128 or image.mode not in ("L", "RGB"):
-        return image.resize(size[::-1], Image.Resampling.BILINEAR, box)
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image.crop(box))))[None].permute(0, 3, 1, 2)
+        return to_array(image.resize(size[::-1], Image.Resampling.BILINEAR, box), 3)
+    part = image.crop(box)
+    # Both libraries work on four bytes a pixel, so nothing is repacked between them.
+    data = bytearray(part.tobytes("raw", "RGBX" if image.mode == "RGB" else "L"))
+    pixels = torch.frombuffer(data, dtype=torch.uint8).view(1, part.height, part.width, -1).permute(0, 3, 1, 2)
     resized = F.interpolate(pixels, size, mode="bilinear", antialias=True)
-    return Image.fromarray(resized[0].permute(1, 2, 0).squeeze(2).numpy())
+    return resized[0, :3].expand(3, -1, -1).permute(1, 2, 0).numpy()
 
 # %% ../../../nbs/encoder/model/03_patches.ipynb #7bbbce44
 def central_crop(image: Image.Image, size: tuple[int, int]) -> Image.Image:

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from ...core.errors import UserError, unknown_name
@@ -76,14 +77,24 @@ class Compilation(EngineCallback):
 # %% ../../../nbs/engine/callbacks/28_performance.ipynb #aaee1d27
 class _Counter(TorchDispatchMode):
     flops, frozen = 0, 0  # the total, and how many frozen layers are now running
+    computes = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        attends = func.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        if not attends and func.overloadpacket not in flop_registry:
+            return func(*args, **kwargs)
+        if self.computes:
+            result = func(*args, **kwargs)
+        else:
+            shapes, named = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+            zeros = partial(torch.zeros_like, device=args[0].device)
+            result = tree_map_only(torch.Tensor, zeros, func(*shapes, **named))
         passes = 1 if self.frozen else 3
-        if func.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+        if attends:
             self.flops += passes * sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
-        elif formula := flop_registry.get(func.overloadpacket):
-            self.flops += passes * formula(*args, **(kwargs or {}), out_val=result)
+        else:
+            self.flops += passes * flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         return result
 
     def freeze(self, change: int, *_: Any) -> None:
@@ -93,9 +104,11 @@ class _Counter(TorchDispatchMode):
 def training_flops(
     module: nn.Module,  # says which layers are frozen
     forward: Callable[[], object],  # calls it
+    computes: bool = True,  # otherwise every product is zero, and takes no time
 ) -> int:
     """The operations of a forward and a backward pass, counted without a backward pass."""
     counter = _Counter()  # type: ignore[no-untyped-call]
+    counter.computes = computes
     with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"), counter:
         for layer in module.modules():
             if {parameter.requires_grad for parameter in layer.parameters()} == {False}:

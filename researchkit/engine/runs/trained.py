@@ -28,6 +28,11 @@ from ...media.fingerprints import Contents, Indices, first_copies
 from ...media.index import HoldOut, Mask, SampleIndex, Splits, group_copies, held_out, split, subsample
 
 # %% ../../../nbs/engine/runs/16_trained.ipynb #093825ef
+def _distinct(values: Indices) -> Indices:
+    # With counts, NumPy sorts instead of hashing, which is many times as fast for a million values.
+    return np.unique(values, return_counts=True)[0]
+
+
 def _none() -> Indices:
     return np.zeros(0, np.int64)
 
@@ -46,7 +51,7 @@ class TrainingRecord:
     @property
     def fingerprints(self) -> Indices:
         """The fingerprints of everything that is known to have been trained on."""
-        return np.union1d(self.own, self.inherited)
+        return _distinct(np.concatenate([self.own, self.inherited]))
 
     def _among(self, known: Indices, contents: Contents, items: Indices) -> Mask:
         if not len(known):
@@ -70,7 +75,7 @@ class TrainingRecord:
             return replace(self, complete=False)
         contents = splits.index.contents
         train, val, seen = map(splits.index.items_of, (splits.rows["train"], splits.rows["val"], splits.seen))
-        items = np.unique(np.concatenate([train, val, seen]))
+        items = _distinct(np.concatenate([train, val, seen]))
         prints = contents.fingerprints(items)
         values, counts = np.unique(
             prints[first_copies(contents, items, splits.index.owners) == items], return_counts=True
@@ -78,13 +83,13 @@ class TrainingRecord:
         ambiguous = values[(counts > 1) & (values != 0)]
         unsure = np.isin(prints, ambiguous)
         prints[unsure] = contents.fingerprints(items[unsure], whole=True)
-        own = np.setdiff1d(prints[np.isin(items, train)], 0)
+        own = np.setdiff1d(_distinct(prints[np.isin(items, train)]), 0, assume_unique=True)
         # What the run trains on again is stored once, unless the split depends on its having been seen before.
         familiar = np.setdiff1d(prints[np.isin(items, seen)], 0)
         return replace(
             self,
             own=own,
-            inherited=np.union1d(np.setdiff1d(self.inherited, own), familiar),
+            inherited=np.union1d(np.setdiff1d(self.inherited, own, assume_unique=True), familiar),
             validation=np.setdiff1d(prints[np.isin(items, val)], 0),
             ambiguous=np.union1d(self.ambiguous, ambiguous),
             complete=self.complete and not contents.derived,

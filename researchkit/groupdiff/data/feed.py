@@ -110,7 +110,9 @@ def _find_neighbours(data: Data, world: World, prepared: Prepared) -> ByNeighbou
         rows, listed = train.rows, train.listed
     elif data.files:
         builder = CacheBuilder(config.cache_dir, world)
-        features = feature_cache(data.files["train"], open_encoder(name), builder, config.decoding_threads)
+        encoder = open_encoder(name)
+        encoder.bf16 = bool(config.features_bf16)
+        features = feature_cache(data.files["train"], encoder, builder, config.decoding_threads)
     else:
         raise UserError(
             "features are cached from files; give data=FOLDER in place of your dataset, or group by class"

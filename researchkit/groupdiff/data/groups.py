@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...core.caches import ArrayCache, Chunk, Field
-from ...core.errors import UserError, unknown_name
+from ...core.errors import UserError, require_extra, unknown_name
 from ...core.files import atomic_file, checksum, exclusive_lock, sweep_partials
 from ...core.randomness import keyed_rng
 from ...engine.plans import Plan, Rows
@@ -131,12 +131,9 @@ class GroupedPass:
 
 # %% ../../../nbs/groupdiff/data/10_groups.ipynb #8619565a
 def _faiss() -> Any:
-    try:
-        import faiss
-    except ImportError as error:
-        raise UserError(
-            "FAISS is not installed; run `pip install 'researchkit[faiss]'`, or use the default exact search"
-        ) from error
+    require_extra("faiss", "faiss")
+    import faiss
+
     return faiss
 
 # %% ../../../nbs/groupdiff/data/10_groups.ipynb #4a36a4d5

@@ -23,6 +23,7 @@ from ..config import MotionConfig
 from .index import CaptionSpan
 from .store import HeldStore, Split
 from ..model.features import LAYOUTS
+from ..model.network import Unpadding
 from ..model.schedule import Packed, draw_clocks, pack
 from ..model.skeleton import Array
 
@@ -130,7 +131,8 @@ class MotionFeed(Feed):
             lengths = dict.fromkeys(("features", "noise", "sentence"), config.window_length)
             for key, length in (lengths | dict.fromkeys(Packed._fields, tokens)).items():
                 batch[key] = F.pad(batch[key], (0, 0) * (batch[key].ndim - 2) + (0, length - batch[key].shape[1]))
-        return batch
+            return batch
+        return batch | Unpadding.of(batch["group"] > 0)._asdict()  # here, since on a GPU it would have to wait
 
     def _sample(self, crop: Crop, row: Row) -> Sample:
         config = self.config

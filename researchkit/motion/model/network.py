@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['AttentionType', 'Text', 'lay_out', 'bucketed', 'WordEncoder', 'open_encoder', 'ages_of', 'frame_mask', 'rotary',
-           'rotate', 'grid_rotary', 'KVCache', 'Attention', 'Block', 'Head', 'ReadText', 'Denoiser', 'random_denoiser']
+           'rotate', 'grid_rotary', 'KVCache', 'Unpadding', 'Attention', 'Block', 'Head', 'ReadText', 'Denoiser',
+           'random_denoiser']
 
 # %% ../../../nbs/motion/model/04_network.ipynb #80381a91
 import re
@@ -158,6 +159,43 @@ class KVCache:
     def _between(self, held: Tensor, start: int, end: int) -> Tensor:
         return held[..., start - self.base : end - self.base, :]
 
+# %% ../../../nbs/motion/model/04_network.ipynb #ebd1cba6
+class Unpadding(NamedTuple):
+    """Moves between padded rows [B, N] and their real tokens [1, T]."""
+
+    real: Tensor  # [T], the real tokens' places among all B·N
+    sources: Tensor  # [B, N], each place's real token; for padding, its clip's last
+
+    @classmethod
+    def of(cls, is_real: Tensor) -> "Unpadding":
+        """For a mask [B, N] in which each row begins with a real token."""
+        return cls(is_real.flatten().nonzero()[:, 0], is_real.flatten().cumsum(0).view_as(is_real) - 1)
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """[B, N, ...] as [1, T, ...]."""
+        return x.flatten(0, 1).index_select(0, self.real)[None]
+
+    def pad(self, x: Tensor) -> Tensor:
+        """[1, T, ...] as [B, N, ...]."""
+        return x[0].index_select(0, self.sources.flatten()).view(*self.sources.shape, *x.shape[2:])
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """Attention within each clip, from real tokens [1, heads, T, width] to such, or to rows of text."""
+        inputs = [queries, keys, values]
+        unpadded = 3 if len(keys) == 1 and keys.shape[2] == len(self.real) else 1
+        if not queries.is_cpu:  # one large kernel
+            q, k, v = (
+                self.pad(x.transpose(1, 2)).transpose(1, 2) if n < unpadded else x for n, x in enumerate(inputs)
+            )
+            return self.unpad(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)).transpose(1, 2)
+        lengths = (self.sources[:, -1] - self.sources[:, 0] + 1).tolist()
+        by_clip = [x.split(lengths, 2) if place < unpadded else x.split(1) for place, x in enumerate(inputs)]
+        clips = zip(*by_clip, mask.split(1), strict=True)
+        mixed = [
+            F.scaled_dot_product_attention(q, k, v, m[..., : q.shape[2], : k.shape[2]]) for q, k, v, m in clips
+        ]
+        return torch.cat([one.transpose(1, 2) for one in mixed], 1).transpose(1, 2)
+
 # %% ../../../nbs/motion/model/04_network.ipynb #f64f86b8
 class Attention(nn.Module):
     """Multi-head attention, in parts."""
@@ -179,11 +217,14 @@ class Attention(nn.Module):
         """The tokens' keys and values, both [B, heads, N, head_width]."""
         return self._split(self.norm_k(self.k(x).to(self.norm_k.weight.dtype))), self._split(self.v(x))
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, unpadding: Unpadding | None = None
+    ) -> Tensor:
+        attend = unpadding.attend if unpadding else F.scaled_dot_product_attention
         # cuDNN would plan anew for every length, and lengths change from step to step.
         others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
         with sdpa_kernel(others) if values.is_cuda and not torch.compiler.is_compiling() else nullcontext():
-            mixed = F.scaled_dot_product_attention(queries.to(values.dtype), keys.to(values.dtype), values, mask)
+            mixed = attend(queries.to(values.dtype), keys.to(values.dtype), values, mask)
         out: Tensor = self.o(mixed.transpose(1, 2).flatten(2))
         return out
 
@@ -202,6 +243,7 @@ class _Shared(NamedTuple):
     mask: Tensor
     text_mask: Tensor
     text_rotation: tuple[Tensor, Tensor] | None
+    unpadding: Unpadding | None
 
 
 class Block(nn.Module):
@@ -222,10 +264,10 @@ class Block(nn.Module):
         queries = rotate(self.self_attn.queries(y), *shared.rotation)
         keys = rotate(keys, *shared.rotation)
         seen = cache.extend(keys, values) if cache else (keys, values)
-        x = x + m[2] * self.self_attn(queries, *seen, shared.mask)
+        x = x + m[2] * self.self_attn(queries, *seen, shared.mask, shared.unpadding)
         queries = self.cross_attn.queries(self.cross_attn_norm_layer(x))
         queries = rotate(queries, *shared.text_rotation) if shared.text_rotation else queries
-        x = x + self.cross_attn(queries, *text, shared.text_mask)
+        x = x + self.cross_attn(queries, *text, shared.text_mask, shared.unpadding)
         out: Tensor = x + m[5] * self.ffn(modulate(_plain_norm(x), m[3], m[4]))
         return out
 
@@ -318,8 +360,13 @@ class Denoiser(nn.Module):
         sentence: Tensor,  # [B, N], the number of each token's sentence
         caches: Sequence[KVCache] | None = None,  # one for each block, holding the keys before `x`
         ages: Tensor | None = None,  # [B, N], frames since each token's prompt began; only with `cross_rope`
+        unpadding: Unpadding | None = None,  # spares the work on padding, whose outputs mean nothing
     ) -> Tensor:
         cells = self.cells
+        unpadding = unpadding if cells == 1 else None
+        if unpadding:
+            x, levels, frames = map(unpadding.unpad, (x, levels, frames))
+            ages = None if ages is None else unpadding.unpad(ages)
         if cells > 1:
             x = x.reshape(x.shape[0], x.shape[1] * cells, -1)
             ages = None if ages is None else ages.repeat_interleave(cells, 1)
@@ -332,14 +379,14 @@ class Denoiser(nn.Module):
         text_mask = sentence[:, None, :, None] == text.owner[:, None, None]
         text_rotation = None if ages is None else rotary(ages, self.head_width)
         rotation = grid_rotary(frames, self.head_width, self.spatial_shape, self.rope_split)
-        shared = _Shared(steering, rotation, mask[:, None], text_mask, text_rotation)
+        shared = _Shared(steering, rotation, mask[:, None], text_mask, text_rotation, unpadding)
         x = self.patch_embedding(x)
         recompute = self.grad_checkpointing and torch.is_grad_enabled()
         for number, block in enumerate(self.blocks):
             arguments = (x, shared, text.layers[number], caches[number] if caches else None)
             x = checkpoint(block, *arguments, use_reentrant=False) if recompute else block(*arguments)
         out: Tensor = self.head(x, embedding)
-        return out.reshape(out.shape[0], -1, cells * out.shape[2])
+        return unpadding.pad(out) if unpadding else out.reshape(out.shape[0], -1, cells * out.shape[2])
 
 # %% ../../../nbs/motion/model/04_network.ipynb #9b11cc56
 def random_denoiser(
