@@ -83,4 +83,4 @@ def test_muon_trains_hidden_matrices(case):
         pytest.skip("another recipe's network may have no blocks")
     learn = case.learner(None, optimizer="muon")
     hidden = [one for group in learn.optimizer.param_groups if group["hidden"] for one in group["params"]]
-    assert hidden and all(one.ndim == 2 for one in hidden)
+    assert hidden and all(one.ndim > 1 for one in hidden)

@@ -180,7 +180,7 @@ def as_shown(stored: Image.Image, at_least: int | None = None, to_srgb: _ToSrgb 
     image = _to_plain(stored, to_srgb)
     if turn is not None:
         image = image.transpose(turn)
-    elif stored.format != "JPEG":  # others may hold on to their decoder, or to their file's memory
+    elif stored.format != "JPEG" or stored.getexif():  # it may hold on to its decoder, or remember its tags
         image = image.copy()
     image.info = {}  # the orientation and profile no longer describe these pixels
     return image

@@ -107,7 +107,7 @@ def test_bad_settings_and_a_missing_faiss(tmp_path, monkeypatch):
     features = stored(clustered(30), tmp_path)
     monkeypatch.setitem(sys.modules, "faiss", None)
     for options, message in [
-        ({"faiss_kind": "flat"}, r"pip install 'researchkit\[faiss\]'"),
+        ({"faiss_kind": "flat"}, r"pip install '\.\[faiss\]'"),
         ({"faiss_kind": "hsnw"}, "did you mean 'hnsw'"),
         ({"faiss_kind": "ivfpq"}, "needs 256 images"),
         ({"faiss_index": tmp_path / "absent.faiss"}, "absent.faiss: No such file"),

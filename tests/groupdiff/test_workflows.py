@@ -458,3 +458,14 @@ def test_dit_xl_takes_a_step_in_groups_of_four(tmp_path):
     with job(take_a_step) as started:  # in a process of its own, since malloc keeps its gigabytes afterwards
         (outcome,) = started.finish(within=1200)
     assert outcome.status == 0, outcome.err
+
+
+def test_features_in_bfloat16_have_a_cache_of_their_own(digits, encoder, tmp_path):
+    def learner(bf16):
+        settings = {"features": encoder, "features_bf16": bf16, "cache_dir": tmp_path, "device": "cpu"}
+        return rk.learner("groupdiff", data=digits, **settings)
+
+    exact, decided, rounded = (learner(bf16).recipe for bf16 in (False, None, True))
+    assert decided.config.features_bf16 is False and decided.prepared.caches == exact.prepared.caches
+    first, second = (np.load(one.prepared.caches["features"] / "features.npy") for one in (exact, rounded))
+    assert 0 < np.abs(first - second).max() < 0.1 * np.abs(first).max()

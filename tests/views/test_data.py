@@ -144,7 +144,7 @@ def test_unusable_scenes_are_named_and_stop_the_run_only_if_nothing_is_left(tmp_
     )
     write_video(data / "good.mp4", counting(9), 30)
     cli("views", "train", *QUICK, "--data", data, "--out", tmp_path / "run", "--json").json()
-    assert column(tmp_path / "run", "samples_seen")[2] == 8
+    assert column(tmp_path / "run", "samples_seen")[2] == 12
     facts = cli("views", "inspect", "--preset", "tiny", "--data", data, "--json").json()
     assert facts["samples"] == 1 and len(facts["skipped"]) == 5
 

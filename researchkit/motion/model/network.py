@@ -188,7 +188,7 @@ class Unpadding(NamedTuple):
                 self.pad(x.transpose(1, 2)).transpose(1, 2) if n < unpadded else x for n, x in enumerate(inputs)
             )
             return self.unpad(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)).transpose(1, 2)
-        lengths = (self.sources[:, -1] - self.sources[:, 0] + 1).tolist()
+        lengths = (self.sources[:, -1] - self.sources[:, 0] + 1).numpy().tolist()
         by_clip = [x.split(lengths, 2) if place < unpadded else x.split(1) for place, x in enumerate(inputs)]
         clips = zip(*by_clip, mask.split(1), strict=True)
         mixed = [

@@ -16,10 +16,13 @@ from support import assert_agree, assert_identical, column, losses
 from torch import nn
 
 import researchkit as rk
+from researchkit.engine.callbacks.parallel import has_fsdp
 from researchkit.engine.optim import ParamOptions
 from researchkit.engine.recipe import find_recipe
 from researchkit.engine.runtime.checkpoints import Checkpoint
 from researchkit.engine.synthetic import Curve, SineFit
+
+pytestmark = pytest.mark.skipif(not has_fsdp(), reason="this torch is too old for fsdp, and a run refuses it")
 
 
 class Block(nn.Module):
