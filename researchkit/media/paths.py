@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ARCHIVE', 'is_junk_file', 'composed', 'natural_key', 'as_on_disk', 'entries_of', 'matches', 'expand_paths', 'Folder',
-           'add_file', 'size_of', 'walk', 'files_in', 'suffixes_below', 'telling_example', 'hiding_data']
+           'add_file', 'size_of', 'walk', 'files_in', 'suffixes_below', 'glimpse', 'telling_example', 'hiding_data']
 
 # %% ../../nbs/media/00_paths.ipynb #80195e04
 import glob
@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 
@@ -275,6 +276,18 @@ def suffixes_below(root: Path) -> set[str]:
         return set()
 
     return visit(root, _Trail())
+
+# %% ../../nbs/media/00_paths.ipynb #b1f3bc3a
+def glimpse(path: Path, most: int = 200, depth: int = 4) -> Iterator[Path]:
+    """Some of the files in and below a folder, at a cost that does not grow with it; or a file itself."""
+    if not os.path.isdir(path):
+        yield path
+        return
+    with suppress(OSError), os.scandir(path) as listing:
+        entries = [entry for entry in islice(listing, most) if not is_junk_file(entry.name)]
+        yield from (Path(entry.path) for entry in entries if entry.is_file())
+        for folder in islice(filter(_is_folder, entries), 3 if depth else 0):
+            yield from glimpse(Path(folder.path), most, depth - 1)
 
 # %% ../../nbs/media/00_paths.ipynb #4ed6fc11
 def telling_example(ignored: Sequence[tuple[str, str]]) -> str:

@@ -150,15 +150,17 @@ def rows_under(header: _Row, rows: Iterable[_Row], path: Path) -> Iterator[_Row]
         yield line, (cells + [""] * len(names))[: len(names)]
 
 # %% ../../nbs/media/02_tables.ipynb #5cf17acc
-def read_table(path: str | Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
-    """The rows under a table's header. Columns that were not asked for are ignored."""
+def read_table(
+    path: str | Path, required: Sequence[str], optional: Sequence[str] = (), most: int | None = None
+) -> list[Record]:
+    """The rows under a table's header, or the first `most`. Columns that were not asked for are ignored."""
     path = Path(path)
     text, separators = _separators(read_text(path))
     separator, (start, header) = _find_header(text, separators, required, path)
     wanted = {name: column_name(name) for name in [*required, *optional]}
     if twice := [name for name, column in wanted.items() if header.count(column) > 1]:
         raise UserError(f"{path}, line {start}: the column {twice[0]} is there twice; remove or rename one")
-    rows = list(rows_under((start, header), _rows(text, separator, path), path))
+    rows = list(islice(rows_under((start, header), _rows(text, separator, path), path), most))
     sign = _decimal_sign((cell for _, cells in rows for cell in cells), separator)
     records = []
     for line, cells in rows:

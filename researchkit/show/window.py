@@ -6,7 +6,6 @@
 __all__ = ['build_control', 'Window']
 
 # %% ../../nbs/show/04_window.ipynb #7b997c2e
-import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,28 +15,16 @@ from typing import Any
 
 import ipywidgets as ui
 
-from ..core.caches import cache_root
 from ..core.errors import UserError
-from ..core.files import atomic_file
+from .grids import short_text
 from .panels import Control, Controls, Rows, Still
-from .stage import Stage, sent
+from .stage import Stage, Upload, sent
 
 # %% ../../nbs/show/04_window.ipynb #c56fa52c
-def _stored(upload: Any) -> str:
-    data = bytes(upload["content"])
-    suffix = "".join(filter(str.isalnum, Path(upload["name"]).suffix))[:8]
-    path = cache_root() / "uploads" / f"{hashlib.sha256(data).hexdigest()[:16]}.{suffix}"
-    with atomic_file(path) as file:
-        file.write_bytes(data)
-    return str(path)
-
-
 def _file_box(label: str, changed: Callable[[Any], None]) -> Any:
-    upload = ui.FileUpload(description=f"Upload a {label}", layout={"width": "auto"})
     clear = ui.Button(description="Clear", layout={"width": "auto"})
-    upload.observe(lambda change: changed(_stored(change.new[0]) if change.new else None), "value")
-    clear.on_click(lambda _: upload.set_trait("value", ()) if upload.value else changed(None))
-    return ui.HBox([upload, clear])
+    clear.on_click(lambda _: changed(None))
+    return ui.HBox([Upload(f"Upload a {label}", changed), clear])
 
 
 def build_control(name: str, control: Control, value: Any, changed: Callable[[Any], None]) -> tuple[Any, Any]:
@@ -69,6 +56,10 @@ def build_control(name: str, control: Control, value: Any, changed: Callable[[An
     return ui.HBox([play, holder]), holder
 
 # %% ../../nbs/show/04_window.ipynb #240c1ce5
+def _in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
 class Window:
     """An explorer's widget."""
 
@@ -84,6 +75,7 @@ class Window:
         self.changed = threading.Condition()
         self.idle = threading.Event()
         self.closed = False
+        self.unseen = 0  # drawings since the browser last answered
         style = {"button_width": "auto"}
         self.tabs = ui.ToggleButtons(options=list(explorer.views), value=explorer.state["view"], style=style)
         self.path = ui.Text("figure.pdf", tooltip=".pdf, .svg, .png, .mp4 or .gif", layout={"width": "200px"})
@@ -98,9 +90,9 @@ class Window:
         self.stage.angles = list(explorer.state.get("angles", self.stage.angles))
         self.tabs.observe(lambda change: self.change("view", change.new), "value")
         self.stage.observe(lambda change: explorer.state.update(angles=tuple(change.new)), "angles")
-        self.stage.on_msg(lambda _, place, __: self._click(*place))
-        save.on_click(lambda _: self.ask("save", self._save))
-        code.on_click(lambda _: self.ask("code", lambda: self._say(explorer.code(self.last))))
+        self.stage.on_msg(lambda _, said, __: setattr(self, "unseen", 0) if said == "seen" else self._click(*said))
+        save.on_click(lambda _: self.ask("save", partial(self._answer, self._save)))
+        code.on_click(lambda _: self.ask("code", partial(self._answer, lambda: explorer.code(self.last))))
         threading.Thread(target=self._work, daemon=True, name="explorer").start()
 
     def ask(self, name: str, job: Callable[[], object]) -> None:
@@ -112,6 +104,8 @@ class Window:
 
     def change(self, name: str, value: Any) -> None:
         """Give a control a new value."""
+        if name == "view":
+            self._stop_players()
         if name not in self.explorer.state or self.explorer.state[name] != value:
             self.explorer.state = self.explorer.state | {name: value}
             self.explorer.unchecked = {}
@@ -127,8 +121,19 @@ class Window:
             try:
                 job()
             except Exception as error:
-                said = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-                self._say(said, failed=True)
+                self._say(_in_words(error), failed=True)
+
+    def _answer(self, job: Callable[[], str]) -> None:
+        try:
+            said = job()
+        except Exception as error:
+            said = f"That failed: {_in_words(error)}"
+        self.stage.notice = said.encode(errors="replace").decode()
+
+    def _stop_players(self) -> None:
+        for control, shown, _ in list(self.built.values()):
+            if control.kind == "player":
+                shown.children[0].playing = False
 
     def _say(self, message: str, failed: bool = False) -> None:
         with self.stage.hold_sync():
@@ -137,12 +142,17 @@ class Window:
             self.stage.busy = False
 
     def _look(self) -> None:
+        if self.last.plays and self.unseen > 4:
+            return
         if self.last.watched and (now := self.last.watched()) != self.seen:
             self.seen = now
             self._draw(quietly=True)
 
     def _draw(self, quietly: bool = False) -> None:
-        asked = Controls(self.explorer.state, live=True)
+        asked = Controls(self.explorer.state, live=True, meanwhile=self._show)
+        self.unseen += 1
+        if self.unseen > 20:
+            self._stop_players()
         self.stage.busy = not quietly
         try:
             self.rows = []
@@ -151,11 +161,16 @@ class Window:
         finally:
             self.last = asked
             self._lay_out(asked, keep=not self.rows)
-            self.stage.rows = [[sent(panel) for panel in row] for row in self.rows]
+            self._show(self.rows, asked.title)
         if self.explorer.unchecked:
             self.explorer.panels()
         if not quietly or self.stage.failed:
             self._say("")
+
+    def _show(self, rows: Rows, title: str = "") -> None:
+        with self.stage.hold_sync():
+            self.stage.title = short_text(title, 400)
+            self.stage.rows = [[sent(panel) for panel in row] for row in rows]
 
     def _lay_out(self, asked: Controls, keep: bool) -> None:
         old = self.built
@@ -170,6 +185,10 @@ class Window:
                 )
         self.built = old | self.built if keep else self.built  # a view that failed has not asked for them all
         self.bar.children = [shown for _, shown, _ in self.built.values()]
+        for name, (control, shown, holder) in old.items():
+            if control.kind == "player" and self.built.get(name, [None] * 3)[2] is not holder:
+                shown.children[0].playing = False  # or it would go on unseen
+                holder.unobserve_all("value")
 
     def follow(self, values: Mapping[str, Any]) -> None:
         """Show values that were not set through the controls."""
@@ -187,11 +206,11 @@ class Window:
         if isinstance(panel, Still) and panel.click:
             self.follow(panel.click(min(x, 0.999), min(y, 0.999)))
 
-    def _save(self) -> None:
+    def _save(self) -> str:
         path = Path(self.path.value.strip()).expanduser()
         names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in count(1))
-        self._say("Saving…")
-        self._say(f"Saved {self.explorer.save(next(name for name in names if not name.exists())).absolute()}")
+        self.stage.notice = "Saving…"
+        return f"Saved {self.explorer.save(next(name for name in names if not name.exists())).absolute()}"
 
     def close(self) -> None:
         """Remove the widget, and end its thread."""

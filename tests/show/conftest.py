@@ -2,6 +2,7 @@ from importlib.metadata import entry_points
 
 import matplotlib
 import pytest
+from lab import explore, page  # noqa: F401
 
 import researchkit as rk
 from researchkit.engine.recipe import find_recipe

@@ -1,6 +1,7 @@
 """The explorers without a browser: what they draw, save and say."""
 
 import json
+import re
 import shutil
 import threading
 import time
@@ -8,7 +9,7 @@ import time
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from support import contents
+from support import cli, contents, succeed
 
 import researchkit as rk
 from researchkit.engine.verbs.explore import Explorer
@@ -16,7 +17,7 @@ from researchkit.media.video import Video
 from researchkit.motion.data.bvh import read_bvh
 from researchkit.motion.gaits import write_gaits
 from researchkit.show.grids import figure_picture, tile
-from researchkit.show.panels import Space, Still, note
+from researchkit.show.panels import Controls, Space, Still, note
 from researchkit.show.stage import sent
 from researchkit.show.window import Window
 
@@ -87,8 +88,8 @@ def test_failures_run_from_the_worst_to_the_best(example_run):
     explorer = rk.explore(example_run("grasp")[0], view="failures")
     count = explorer.panels()[1].asked["rank"].options[1] + 1
     notes = [explorer.panels(rank=rank)[0][-1][0].rows[0][0] for rank in range(count)]
-    overlaps = [float(text.split("IoU of ")[1][:4]) for text in notes]
-    assert overlaps == sorted(overlaps) and f"{sum('A miss' in text for text in notes)} of {count} miss" in notes[0]
+    hits = [text.startswith("A hit") for text in notes]
+    assert hits == sorted(hits) and f"{hits.count(False)} of {count} validation samples miss" in notes[0]
 
 
 def test_an_unmoved_camera_paints_the_fly_through(example_run):
@@ -118,7 +119,7 @@ def test_runs_side_by_side_share_the_seed(example_run, tmp_path):
     run, _ = example_run("groupdiff")
     copies = [shutil.copytree(run, tmp_path / name) for name in ("$a_", "b")]
     explorer = rk.explore(copies, view="side by side", seed=5)
-    (first,), (second,) = explorer.panels()[0]
+    _, (first,), _, (second,), _ = explorer.panels()[0]
     assert first.title.startswith("$a_: ") and np.array_equal(first.pixels, second.pixels)
     assert explorer.figure(view="curves").axes[0].get_legend() and explorer.save(tmp_path / "a.png", view="curves")
 
@@ -206,5 +207,58 @@ def test_saving_from_the_widget_never_overwrites(shown, tmp_path):
     (tmp_path / "mine.png").write_text("precious")
     window.path.value = str(tmp_path / "mine.png")
     window.box.children[-1].children[1].click()
-    assert window.idle.wait(60) and "mine-2.png" in window.stage.message
+    assert window.idle.wait(60) and "mine-2.png" in window.stage.notice
     assert (tmp_path / "mine.png").read_text() == "precious" and (tmp_path / "mine-2.png").exists()
+
+
+def test_a_pretrained_start_is_explored_before_any_training(example_run):
+    run, data = example_run("groupdiff")
+    rows, ui = rk.explore(data, "groupdiff", settings={"init_from": run / "model"}).panels(view="samples")
+    assert "before any training" in ui.title and drawn(rows) == drawn(rk.explore(run).panels()[0])
+
+
+def test_another_projects_weights_are_explored_by_their_hub_name(hub, example_run):
+    import timm
+    from safetensors.torch import save
+
+    sizes = {"embed_dim": 32, "depth": 1, "num_heads": 1, "img_size": 32, "num_classes": 0}
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "model_args": sizes,
+        "pretrained_cfg": {"input_size": [3, 32, 32]},
+    }
+    weights = save(timm.create_model("vit_tiny_patch16_224", **sizes).state_dict())
+    hub.files["them/vit"] = {"config.json": json.dumps(config).encode(), "model.safetensors": weights}
+    rows, ui = rk.explore("them/vit", "encoder", data=example_run("groupdiff")[1]).panels(view="features")
+    assert ui.title.startswith("vit; ") and np.ptp(rows[0][1].pixels) > 100
+
+
+def test_the_nearest_files_are_those_that_predict_finds(example_run, tmp_path):
+    run, data = example_run("encoder")[0], example_run("groupdiff")[1]
+    rows, ui = rk.explore(run, data=data).panels(view="nearest", sample=7)
+    succeed(
+        cli(
+            "encoder",
+            "predict",
+            run,
+            data / ui.titles[-1],
+            "--among",
+            data,
+            "--nearest",
+            5,
+            "--out",
+            tmp_path / "a.csv",
+        )
+    )
+    found = [line.split(",")[2] for line in (tmp_path / "a.csv").read_text().splitlines()[1:]]
+    assert [str(data / name) for _, name, _ in rows[2][0].rows[1:]] == found
+
+
+@pytest.mark.parametrize("name", ["grasp", "motion"])
+def test_a_sample_is_shown_before_the_data_is_listed(example_run, name):
+    early = []
+    explorer = rk.explore(example_run(name)[1], name)
+    for _ in range(2):
+        explorer.run(Controls(explorer.state, live=True, meanwhile=early.append))
+    (rows,) = early
+    assert re.search(r"\.(png|bvh)", rows[0][0].title) and "being listed" in rows[-1][0].rows[0][0]

@@ -7,14 +7,15 @@ __all__ = ['OpenClip', 'with_arrows', 'Clips', 'codec_view', 'patches_view', 'in
            'write_feature_picture', 'ModelViews', 'clip_views']
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #c452ab5a
-from functools import cached_property, lru_cache, partial
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ...core.errors import UserError
+from ...core.errors import Unreadable, UserError
 from ..config import EncoderConfig, PredictOptions
 from ..data.index import paths_of
 from ..data.listings import ReadOptions, list_data
@@ -38,11 +39,12 @@ from researchkit.encoder.model.codec import (
 from ..model.patches import Tokens, clip_frames, collage, pasted, spread_frames
 from ...engine.runtime.distributed import World
 from ...media.images import write_image
+from ...media.index import subsample
 from ...media.outputs import Output
 from ...media.paths import files_in
 from ...media.video import Video
 from ...show.grids import tile
-from ...show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
+from ...show.panels import Controls, Pixels, Rows, Still, Table, View, blocks, heat, note, over
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #7080eb18
 class OpenClip:
@@ -139,6 +141,7 @@ class Clips:
     def chosen(self, ui: Controls) -> tuple[OpenClip, int]:
         """The sample and the frame that the controls select."""
         opened = self.open(ui.number("sample", sum(map(len, self.samples))))
+        ui.titles.append(opened.name)
         return opened, ui.player("frame", self.inputs.clip_frames) if len(opened.clip) > 1 else 0
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #fef6f544
@@ -153,7 +156,7 @@ def codec_view(clips: Clips, ui: Controls) -> Rows:
     vectors, residual, known = change or unchanged
     saliency = clips.inputs.frame_saliency()
     pictures = {
-        f"{opened.name}, frame {number}": frame,
+        f"frame {number}": frame,
         "motion vectors": with_arrows(frame, vectors, opacity),
         "residual": over(frame, heat(0.5 + residual / 48, "berlin"), opacity),
         "saliency": over(frame, heat(saliency(vectors, residual, known) / 255), opacity),
@@ -249,11 +252,47 @@ class ModelViews(Clips):
         super().__init__(config, model.inputs)
         self.model = model
         self.coloured = lru_cache(4)(self._coloured)
+        self.embedded = cache(self._embedded)
+
+    def _tokens(self, opened: OpenClip, kind: str) -> Tokens:
+        if len(opened.clip) > 1:
+            return opened.tokens[kind]
+        pixels = opened.clip.frames(np.zeros(1, int), (opened.clip.height, opened.clip.width))[0]
+        return image_tokens(Image.fromarray(pixels), self.inputs)
+
+    def _embedded(self, number: int) -> tuple[Any, str, Pixels]:
+        """A sample's unit vector, its name and its thumbnail."""
+        opened = self._open(number)
+        pooled = self.model.encode([self._tokens(opened, self.model.description["video_input"])])[0][1].numpy()
+        middle = read_frames(
+            opened.clip, np.array([len(opened.clip) // 2]), Inputs(video_size=128, video_fit="crop")
+        )
+        return pooled / np.linalg.norm(pooled), opened.name, middle[0]
+
+    def nearest(self, ui: Controls) -> Rows:
+        """The files whose pooled features are nearest to a sample's."""
+        count = sum(map(len, self.samples))
+        number, among = ui.number("sample", count), ui.slider("among", 1, min(count, 2000), min(count, 200))
+        vector, name, picture = self.embedded(number)
+        ui.titles.append(name)
+        cosines = {}
+        for other in subsample(count, among).tolist():
+            with suppress(Unreadable):
+                cosines[other] = float(self.embedded(other)[0] @ vector)
+        found = sorted(sorted(cosines.keys() - {number}), key=lambda other: -cosines[other])[:5]
+        table = [
+            ["sample", "file", "cosine"],
+            *([f"#{n}", self.embedded(n)[1], f"{cosines[n]:.3f}"] for n in found),
+        ]
+        stills = [
+            Still(f"#{n}", self.embedded(n)[2], 128, partial(lambda n, x, y: {"sample": n}, n)) for n in found
+        ]
+        searched = note(f"The nearest among {len(cosines):,} of the {count:,} files.")
+        return [[Still(f"#{number}", picture, 128)], stills, [Table(table)] if found else [], [searched]]
 
     def _coloured(self, opened: OpenClip, kind: str, layer: int) -> tuple[Pixels, Pixels]:
         is_image = len(opened.clip) == 1
-        image = Image.fromarray(opened.clip.frames(np.zeros(1, int), (opened.clip.height, opened.clip.width))[0])
-        tokens = image_tokens(image, self.inputs) if is_image else opened.tokens[kind]
+        tokens = self._tokens(opened, kind)
         features: Any = self.model.encode([tokens], layer)[0][0]
         colours = principal_colours(features.numpy())[..., None, None]
         grid = None if is_image else self.inputs.clip_grid
@@ -267,7 +306,7 @@ class ModelViews(Clips):
         if len(opened.clip) > 1:
             kind = ui.choice("input", ["codec", "frames"], self.model.description["video_input"])
         fed, colours = self.coloured(opened, kind, ui.slider("layer", 0, depth, depth))
-        panels = [Still(opened.name, fed[place]), Still("features as colours", colours[place])]
+        panels = [Still("input", fed[place]), Still("features as colours", colours[place])]
         if len(colours) > 1:
             panels.append(Still("all frames", tile(colours, int(np.ceil(np.sqrt(len(colours)))))))
         return [[*panels]]
@@ -278,4 +317,4 @@ def clip_views(config: EncoderConfig, model: Embedder | None) -> dict[str, View]
     own = ModelViews(config, model) if model else Clips(config, config)
     plain = {"codec": codec_view, "patches": patches_view, "inputs": inputs_view}
     views: dict[str, View] = {name: partial(view, own) for name, view in plain.items()}
-    return views | ({"features": own.features} if isinstance(own, ModelViews) else {})
+    return views | ({"features": own.features, "nearest": own.nearest} if isinstance(own, ModelViews) else {})

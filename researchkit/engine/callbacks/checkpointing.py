@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ...core.errors import UserError, unknown_name
 from ...core.files import remove_folder
+from ...core.progress import in_notebook, interruption
 from .base import EngineCallback, RunCallback
 from ..loader import STOP_SIGNALS
 from ..runs.scores import direction_of
@@ -306,7 +307,7 @@ class Interrupts(EngineCallback):
             self.reason = signal.Signals(number).name
             self.learn.stopping = True
             again = "; interrupt again to stop at once" if number == signal.SIGINT else ""
-            if self.learn.world.is_main:
+            if self.learn.world.is_main and not in_notebook():
                 with suppress(OSError):  # not through the log, which the handler may have interrupted
                     os.write(2, f"\n{self.reason}: saving after this step{again}\n".encode())
         elif number == signal.SIGINT and time.monotonic() - self.signalled > 1:
@@ -334,6 +335,8 @@ class Interrupts(EngineCallback):
                     signal.signal(number, self._on_signal)
             yield
             self.reason = min(filter(None, self.learn.world.all_gather(self.reason)), default=None)  # signals first
+        if self.reason == "SIGINT" and in_notebook():
+            raise interruption(f"stopped at step {self.learn.step}, which is saved; run again to go on")
         if self.reason:
             log.info("stopped by %s; step %d is saved, and the same command goes on", self.reason, self.learn.step)
         if received := signal.Signals.__members__.get(self.reason or ""):

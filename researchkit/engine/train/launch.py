@@ -27,7 +27,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from ...core.errors import UserError
 from ...core.files import atomic_file
-from ...core.progress import WATCHED, in_notebook, is_watched
+from ...core.progress import WATCHED, in_notebook, interruption, is_watched
 
 # %% ../../../nbs/engine/train/32_launch.ipynb #4383e22e
 def _fastai_exception(name: str) -> Any:
@@ -112,7 +112,7 @@ def _follow(job: subprocess.Popen[bytes], show: Callable[[], None]) -> None:
         if not job.stdin.closed:
             job.stdin.close()
             _follow(job, show)
-        raise
+        raise interruption("stopped; run again to go on") from None
     finally:
         job.stdin.close()
         job.kill()  # its ranks follow it

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'Skipped', 'Item', 'Entry', 'Entries', 'Source', 'entry_split', 'Found', 'whole_file', 'listed_source',
            'Siblings', 'parse_cornell', 'parse_jacquard', 'read_cornell', 'read_jacquard', 'is_labelme',
-           'read_grasp_tools', 'from_ocid_corners', 'read_ocid_vlg', 'read_csv']
+           'read_grasp_tools', 'from_ocid_corners', 'read_ocid_vlg', 'read_csv', 'first_label']
 
 # %% ../../../nbs/grasp/data/08_readers.ipynb #076d0ee2
 import os
@@ -375,9 +375,9 @@ def _refuse_radians(file: Path, angles: set[float]) -> None:
         raise UserError(f"{file}: all its angles lie within ±3.14, as radians do; {remedy}")
 
 # %% ../../../nbs/grasp/data/08_readers.ipynb #57a0f069
-def _table_items(found: Found, file: Path, split: str) -> Iterator[Item]:
+def _table_items(found: Found, file: Path, split: str, most: int | None = None) -> Iterator[Item]:
     questions: dict[tuple[str, str], list[tuple[Record, list[float]]]] = defaultdict(list)
-    for record in read_table(file, ("image", "text", *_NUMBERS), ("mask", "depth", "category", "split")):
+    for record in read_table(file, ("image", "text", *_NUMBERS), ("mask", "depth", "category", "split"), most):
         if record["mask"]:
             found.masks.add(os.path.abspath(record.path("mask")))
         with found.skipping():
@@ -409,3 +409,8 @@ def read_csv(found: Found, options: ReadOptions) -> Source:
                 (str(folder.path / name), str(error).removeprefix(str(folder.path / name)).lstrip(":, "))
             )
     return listed_source("csv", items)
+
+
+def first_label(table: Path) -> Label | None:
+    """A label from the top rows of a table. Rows further down may add grasps to it."""
+    return next((label for _, label in _table_items(Found([table]), table, "", most=50)), None)

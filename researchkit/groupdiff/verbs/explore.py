@@ -26,7 +26,7 @@ from ..model.generation import sampling_unit
 from ...media.images import center_crop, read_image, to_array, to_uint8
 from ...media.index import subsample
 from ...show.grids import tile
-from ...show.panels import Controls, Pixels, Rows, Still, View, blocks, heat, note, over
+from ...show.panels import Controls, Pixels, Rows, Still, Table, View, blocks, heat, note, over
 
 # %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #135dcf29
 class DataViews:
@@ -83,6 +83,8 @@ class DataViews:
         )
         count = ui.slider("neighbours", 1, 7, 5)
         stills = []
+        files = self.data.files and self.data.files["train"]
+        names = [["sample", "file"], [f"#{index}", files.name(index)]] if files else []
         own = Still(f"#{index}: {classes[labels[index]]}", self.image(index, 128), 128)
         for other in self.related(index, by)[:count]:
             with suppress(Unreadable):
@@ -90,8 +92,9 @@ class DataViews:
                 stills.append(
                     Still(title, self.image(other, 128), 128, partial(lambda n, x, y: {"sample": n}, other))
                 )
+                names += [[f"#{other}", files.name(other)]] if files else []
         hints = [note("Click a neighbour to go to it.")] if ui.live else []
-        return [[own], stills, hints]
+        return [[own], stills, [Table(names)] if names else [], hints]
 
 # %% ../../../nbs/groupdiff/verbs/17_explore.ipynb #caf24d56
 class ModelViews:

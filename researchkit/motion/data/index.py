@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Skipped', 'Caption', 'read_captions', 'CaptionSpan', 'runs_of', 'span_of', 'span_problem', 'caption_spans',
-           'are_segments', 'Clip', 'files_of', 'is_list', 'FoundClips', 'find_clips', 'index_of', 'hold_out']
+           'are_segments', 'Clip', 'files_of', 'is_list', 'is_motion', 'FoundClips', 'NoDataSet', 'find_clips',
+           'first_clips', 'index_of', 'hold_out']
 
 # %% ../../../nbs/motion/data/11_index.ipynb #233ef2bc
 import math
@@ -13,7 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from researchkit.media.paths import (
     Folder,
     composed,
     expand_paths,
+    glimpse,
     hiding_data,
     natural_key,
     size_of,
@@ -286,6 +288,11 @@ def _feature_clips(
 _MOTIONS = (".bvh", ".npz", ".npy")
 
 
+def is_motion(path: Path) -> bool:
+    """Whether a file's name is that of a clip."""
+    return path.suffix.lower() in _MOTIONS and path.name.lower() not in ("mean.npy", "std.npy")
+
+
 def _row_caption(row: Record) -> Caption:
     start, end = (row.number(column) if row[column] else 0.0 for column in ("start", "end"))
     caption = Caption(" ".join(row["caption"].split()), start, end)
@@ -304,7 +311,7 @@ def _row_file(row: Record, loosely: dict[str, list[Path]]) -> Path:
     return near[0]
 
 
-def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
+def _table_clips(table: Path, folder: Folder, skipped: Skipped, most: int | None = None) -> list[Clip]:
     present = [Path(path) for name, path, _ in folder.files() if name.lower().endswith(_MOTIONS)]
     loosely: dict[str, list[Path]] = {}
     for path in present:
@@ -313,7 +320,7 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
     clips = dict[Path, Clip]()
     captions = dict[Path, list[Caption]]()
     named = set[Path]()
-    for row in read_table(table, ("file", "caption"), ("split", "start", "end")):
+    for row in read_table(table, ("file", "caption"), ("split", "start", "end"), most):
         if row["split"] and not split_named(row["split"]):
             raise row.error(f"the split is {row['split']!r}; write train, val or test")
         try:
@@ -329,7 +336,7 @@ def _table_clips(table: Path, folder: Folder, skipped: Skipped) -> list[Clip]:
             raise row.error(f"{clip.name} is in the {clip.split} split further up; give each file one split")
         clips[path] = replace(clip, split=max(splits, default=""))
         captions.setdefault(path, []).append(caption)
-    unnamed = (path for path in present if path not in named and path.name.lower() not in ("mean.npy", "std.npy"))
+    unnamed = (path for path in present if path not in named and is_motion(path))
     skipped += [(str(path), f"it has no caption in {table.name}") for path in unnamed]
     return [replace(clip, captions=tuple(captions[path])) for path, clip in clips.items()]
 
@@ -354,18 +361,22 @@ class FoundClips:
     skipped: Skipped = field(default_factory=list)
 
 # %% ../../../nbs/motion/data/11_index.ipynb #de85c5ba
+class NoDataSet(UserError):
+    """A path holds no captions."""
+
+
 def _sets_at(path: Path, settings: DataSettings, skipped: Skipped) -> dict[Path, list[Clip]]:
     suffixes = (*_MOTIONS, ".txt", ".csv", ".tsv")
     ignored = Skipped()
     if not path.is_dir():
         if path.suffix.lower() not in (".csv", ".tsv"):
-            raise UserError(
+            raise NoDataSet(
                 f"{path} is not a data set; give a folder with a captions.csv, or a HumanML3D folder or list"
             )
         return {path: _table_clips(path, walk(path.parent, suffixes, []), skipped)}
     sets = dict(_data_sets(walk(path, suffixes, ignored), settings, skipped))
     if not sets:
-        raise UserError(
+        raise NoDataSet(
             f"{path} holds no motion data set{telling_example(hiding_data(ignored))}; "
             "add a captions.csv with the columns file and caption, "
             f"or give a HumanML3D folder with {settings.feature_folder}/ and {settings.text_folder}/"
@@ -424,6 +435,14 @@ def find_clips(
     return found
 
 # %% ../../../nbs/motion/data/11_index.ipynb #5bc63c69
+def first_clips(path: Path) -> list[Clip]:
+    """A few clips, found without listing them all: those at the top of a table, or any without their captions."""
+    table = path if path.suffix.lower() in (".csv", ".tsv") else path / "captions.csv"
+    if table.is_file():
+        return _table_clips(table, Folder(table.parent), [], most=20)
+    return [Clip(file.name, file, ()) for file in islice(filter(is_motion, glimpse(path)), 20)]
+
+
 def _unmirrored(clips: Sequence[Clip]) -> Indices:
     """For each clip, its own number or that of the clip whose mirror image it is."""
     numbers = {(clip.folder, clip.name): number for number, clip in enumerate(clips)}

@@ -117,8 +117,23 @@ function table(figure) {
   };
 }
 
+function legend(figure) {
+  const line = add(figure, "div", "rk-legend");
+  return ({entries}) => {
+    line.replaceChildren();
+    for (const [text, colour] of entries) {
+      const entry = add(line, "span");
+      add(entry, "i").style.background = colour;
+      entry.append(text);
+    }
+  };
+}
+
 function render({model, el}) {
-  const page = add(el, "div", "rk-stage"), message = add(el, "pre", "rk-message");
+  const title = add(el, "div", "rk-title"), page = add(el, "div", "rk-stage");
+  const message = add(el, "pre", "rk-message"), box = add(el, "div", "rk-notice");
+  const notice = add(box, "pre"), dismiss = add(box, "button");
+  [dismiss.textContent, dismiss.onclick] = ["Dismiss", () => (model.set("notice", ""), model.save_changes())];
   const clear = () => page.querySelectorAll("figure").forEach((figure) => (figure.dataset.gone = "yes"));
   let layout, updates = [];
   function show() {
@@ -130,7 +145,7 @@ function render({model, el}) {
         const line = add(page, "div", "rk-row");
         return row.map((panel, c) => {
           const figure = add(line, "figure"), caption = add(figure, "figcaption");
-          return [caption, {still, table, space}[panel.kind](figure, model, [r, c])];
+          return [caption, {still, table, space, legend}[panel.kind](figure, model, [r, c])];
         });
       });
     }
@@ -138,14 +153,19 @@ function render({model, el}) {
       updates[n][0].textContent = updates[n][0].title = panel.title;
       updates[n][1](panel);
     });
+    model.send("seen"); // whatever plays in the kernel goes on only while it hears this
   }
   function say() {
+    title.textContent = model.get("title");
     message.textContent = model.get("message");
+    // Writing the same text again would end a selection in it.
+    if (notice.textContent !== model.get("notice")) notice.textContent = model.get("notice");
+    box.style.display = notice.textContent ? "" : "none";
     message.classList.toggle("rk-error", model.get("failed"));
     page.classList.toggle("rk-busy", model.get("busy"));
   }
   model.on("change:rows", show);
-  model.on("change:message change:failed change:busy", say);
+  model.on("change:message change:failed change:busy change:title change:notice", say);
   show();
   say();
   return clear;
