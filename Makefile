@@ -41,6 +41,7 @@ bench: $(VENV)/.installed-bench
 	python benchmarks/explorers.py
 	python benchmarks/image_loading.py
 	python benchmarks/video_loading.py
+	python benchmarks/video_preparation.py
 	python benchmarks/whole_steps.py --profile
 
 readme: $(VENV)/.installed-dev quarto

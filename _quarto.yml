@@ -6,6 +6,7 @@ format:
   html:
     theme: cosmo
     css: styles.css
+    filters: [{at: post-quarto, path: site.lua}]
     toc: true
     html-math-method: mathml  # formulas need no network
     grid:

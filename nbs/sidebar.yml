@@ -5,6 +5,7 @@ website:
       - index.ipynb
       - {section: Tutorials, contents: "tutorials/*.ipynb"}
       - {section: Guides, contents: "guides/*.ipynb"}
+      - 00_init.ipynb
       - text: "---"
       - section: Encoder
         contents:
@@ -79,7 +80,6 @@ website:
           - motion/24_demo.ipynb
           - motion/25_recipe.ipynb
       - text: "---"
-      - 00_init.ipynb
       - {section: Core, contents: "core/*.ipynb"}
       - {section: Media, contents: "media/*.ipynb"}
       - {section: Layers, contents: "layers/*.ipynb"}

@@ -26,6 +26,8 @@ jobs:
           python-version: "3.11"
       - uses: quarto-dev/quarto-actions/setup@v2
       - run: make docs
+        env:
+          RESEARCHKIT_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v3
         with:
           path: _docs

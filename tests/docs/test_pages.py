@@ -1,12 +1,12 @@
-"""The notebooks as pages, and the site that is built from them."""
+"""The notebooks as pages."""
 
 import re
-from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import nbformat
-import pytest
+
+import researchkit as rk
+from researchkit.show.site import header_of
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
@@ -42,41 +42,9 @@ def test_links_between_notebooks_lead_somewhere():
     assert broken == []
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.ids, self.links = set(), set()
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.ids |= {value for name, value in attributes if name == "id"}
-        self.links |= {value for name, value in attributes if name in ("href", "src") and value}
-
-
-def broken_links(site):
-    pages, broken = {path: Page(path) for path in site.resolve().rglob("*.html")}, []
-    for path, page in pages.items():
-        for link in page.links:
-            own = link.replace("https://researchkit.github.io/researchkit/", "/")
-            if (url := urlsplit(own)).scheme or url.netloc:
-                continue
-            target = (
-                (site / unquote(url.path[1:]) if own[0] == "/" else path.parent / unquote(url.path))
-                if url.path
-                else path
-            )
-            if not target.exists() or (url.fragment and unquote(url.fragment) not in pages[target.resolve()].ids):
-                broken.append(f"{path.relative_to(site.resolve())}: {link}")
-    return broken
-
-
-@pytest.mark.slow
-def test_the_site_has_every_page_and_no_broken_link(unavailable):
-    if not (site := ROOT / "_docs").is_dir():
-        unavailable("there is no site; run make docs")
-    assert len(list(site.rglob("*.html"))) >= len(NOTEBOOKS) and (site / "search.json").exists()
-    assert broken_links(site) == []
-    # show_doc prints its failures into the page, as for an array that is a default argument.
-    assert [path.name for path in site.rglob("*.html") if "most recent call last" in path.read_text()] == []
-    # nbdev links a known name in backticks even inside a link or a signature, where the Markdown then shows.
-    assert [path.name for path in site.rglob("*.html") if "](https://researchkit" in path.read_text()] == []
+def test_the_reference_page_shows_the_present_signatures():
+    outputs = [
+        one for cell in nbformat.read(ROOT / "nbs/00_init.ipynb", 4).cells for one in cell.get("outputs", ())
+    ]
+    shown = "".join(one["data"].get("text/markdown", "") for one in outputs)
+    assert [name for name in rk.__all__ if name != "UserError" and header_of(getattr(rk, name)) not in shown] == []

@@ -228,6 +228,7 @@ class ModelViews(LabelViews):
         threshold = ui.slider("threshold", 0.0, 1.0, 0.1)
         failed = sum(entry[0] <= 0.25 for entry in self.ranking)
         looked = self.answer(row, sentence)
+        threshold = min([threshold, *looked.found[:1, 5]])  # the grasp that is judged is always drawn
         split = "validation" if len(self.data.splits["val"]) else "training"
         said = f"{verdict(looked.found, looked.true)} {failed} of {len(self.ranking)} {split} samples miss."
         return [*map_panels(looked, sentence, threshold), *self._unread(sentence), [note(said)]]
