@@ -3,7 +3,8 @@
     python benchmarks/explorers.py [--samples 1000 100000]
 
 An answer is timed in the kernel, from the new value to the encoded pictures; the trip to the browser is not
-included. Opening is timed twice: until the cell ends with the widget on show, and until its first picture is there.
+included. Opening is timed until the cell ends with the widget on show, until its first picture is there, and until
+all the data is listed.
 """
 
 import argparse
@@ -103,10 +104,14 @@ def opening(root, counts):
             start = time.perf_counter()
             window = Window(rk.explore(data, recipe))
             shown = time.perf_counter() - start
-            window.idle.wait()
+            while not (window.stage.rows or window.idle.wait(0.002)):
+                pass
             drawn = time.perf_counter() - start
+            window.idle.wait()
+            listed = time.perf_counter() - start
             assert window.rows, window.stage.message
-            print(f"{recipe}, {count:,} files: on show in {1000 * shown:.0f} ms, first picture in {drawn:.2f} s")
+            times = f"on show in {1000 * shown:.0f} ms, first picture in {drawn:.3f} s, listed in {listed:.2f} s"
+            print(f"{recipe}, {count:,} files: {times}")
             window.close()
 
 
