@@ -155,7 +155,7 @@ def read_table(
 ) -> list[Record]:
     """The rows under a table's header, or the first `most`. Columns that were not asked for are ignored."""
     path = Path(path)
-    text, separators = _separators(read_text(path))
+    text, separators = _separators(read_text(path)[: most and 4096 * most])
     separator, (start, header) = _find_header(text, separators, required, path)
     wanted = {name: column_name(name) for name in [*required, *optional]}
     if twice := [name for name, column in wanted.items() if header.count(column) > 1]:

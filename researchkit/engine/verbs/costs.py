@@ -105,7 +105,7 @@ class Timing(NamedTuple):
 
 # %% ../../../nbs/engine/verbs/41_costs.ipynb #61a0ebeb
 class _Stopwatch(EngineCallback):
-    order = 1000
+    order, run_valid = 1000, False
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -134,11 +134,11 @@ class _Stopwatch(EngineCallback):
             raise CancelFitException
 
 # %% ../../../nbs/engine/verbs/41_costs.ipynb #c777b133
-def time_steps(learn: Any, rows: int, seconds: float = 5) -> Timing:
+def time_steps(learn: Any, rows: int, seconds: float = 15) -> Timing:
     """Train `learn` in memory for about so many `seconds`, on so many `rows` of each batch."""
     learn.dls.train.steps = batch_share(learn.dls.train.steps, rows)
     watch = _Stopwatch(seconds)
     with learn.no_bar():
         learn.fit(50, cbs=watch)
-    later = watch.timings[len(watch.timings) // 2 :]  # by when small data sets have been decoded
-    return Timing(*map(statistics.fmean, zip(*later, strict=True)))
+    later = watch.timings[len(watch.timings) // 2 :]  # by when small data sets and their sentences are cached
+    return Timing(*map(statistics.median, zip(*later, strict=True)))
