@@ -300,7 +300,7 @@ def _draw(ax: Any, panel: Panel, height: float, how: dict[str, Any]) -> None:
         ax.legend(handles=keys, loc="center left", frameon=False, fontsize=8.5, **layout)
     else:
         lines = _table_lines(panel)
-        header = len(_table_lines(Table(panel.rows[:1] * 2))) // 2 if len(panel.rows) > 1 else 0
+        header = len(_table_lines(Table([panel.rows[0]] * 2))) // 2 if len(panel.rows) > 1 else 0
         for row, cells in enumerate(lines):
             weight = "bold" if row < header else "normal"
             for column, cell in enumerate(cells):

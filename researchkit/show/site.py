@@ -51,11 +51,17 @@ class Page:
 
     def __init__(self, nb: Any) -> None:
         self.nb = nb
+        prose = "\n".join(cell.source for cell in nb.cells if cell.cell_type == "markdown")
+        self.anchors = {title.lower() for title in re.findall(r"(?m)^##+ (\w+)$", prose)}
 
     def _headings(self, cell: Any) -> str:
         found = (node for node in ast.parse(cell.source).body if isinstance(node, ast.FunctionDef | ast.ClassDef))
         names = [node.name for node in found if not node.name.startswith("_")]
-        headings = [f"#### `{name}` {{#{name.lower()} .definition}}" for name in names]
+        headings = []
+        for name in names:  # where a section has the name already, links lead there
+            anchor = f"{name.lower()}-definition" if name.lower() in self.anchors else name.lower()
+            self.anchors.add(anchor)
+            headings.append(f"#### `{name}` {{#{anchor} .definition}}")
         if names and (repository := os.environ.get("RESEARCHKIT_REPOSITORY")):
             path = Path(self.nb.path_).absolute().as_posix().rpartition("/nbs/")[2]
             headings.append(f"[source]({repository.rstrip('/')}/blob/main/nbs/{path}){{.source}}")
@@ -69,7 +75,7 @@ class Page:
 
     def begin(self) -> None:
         """Rewrite the notebook's cells."""
-        from execnb.nbio import mk_cell
+        from execnb.nbio import mk_cell  # type: ignore[import-untyped]
 
         code = [cell for cell in self.nb.cells if cell.cell_type == "code"]
         imports = [cell for cell in code if re.match(r"(from \S+ )?import ", cell.source)]

@@ -49,10 +49,14 @@ def test_every_word_of_a_notebook_is_on_its_page(pages):
         page = pages[SITE / path.relative_to(ROOT / "nbs").with_name(re.sub(r"^\d+_", "", path.stem) + ".html")]
         letters, place = re.sub(r"[\W_]", "", page.text).lower(), 0
         for cell in nbformat.read(path, 4).cells:
-            if cell.cell_type == "code" and not cell.source.startswith("#| export"):
+            if cell.cell_type != "markdown" and not cell.source.startswith("#| export"):
                 continue
             markup = r"(?s)::: \{.content-hidden.*?:::|::: \{.*?\}|\]\([^)]*\)|\$\$.*?\$\$|\$[^$\n]*\$|```\w+"
-            text = re.sub(markup, " ", cell.source) if cell.cell_type == "markdown" else cell.source[9:]
+            text = (
+                re.sub(markup, " ", cell.source)
+                if cell.cell_type == "markdown"
+                else re.sub(r"(?m)^#\|.*", "", cell.source)
+            )
             for word in re.findall("[a-z]{4,}", text.lower()):
                 if (found := letters.find(word, place)) < 0:
                     lost.append(f"{path.name}: {word}")
@@ -77,7 +81,7 @@ def test_every_link_is_relative_and_leads_somewhere(pages):
 def test_words_are_not_linked_to_their_namesakes(pages):
     assert not [link for link in pages[SITE / "guides/groupdiff.html"].links if link.endswith("#fid")]
     assert not [link for link in pages[SITE / "guides/options.html"].links if link.endswith("#linear")]
-    assert "../init.html#rk.load" in pages[SITE / "guides/experiments.html"].links
+    assert "../../init.html#rk.explore" in pages[SITE / "engine/verbs/explore.html"].links
 
 
 def test_pictures_are_described_and_nothing_prints_as_markup(pages):

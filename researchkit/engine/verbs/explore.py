@@ -229,7 +229,7 @@ def explore(
     **values: Any,  # `view`, and starting values of its controls
 ) -> Explorer:
     """An explorer: a widget as a cell's last line, and figures through `figure` and `save`."""
-    named = [source] if isinstance(source, str | os.PathLike) else list(source)
+    named: list[Any] = [source] if isinstance(source, str | os.PathLike) else list(source)
     on_hub = [Path(one) for one in named if is_hub_name(one)]
     paths = expand_paths([one for one in named if not is_hub_name(one)], shards=True) + on_hub
     if len(paths) == 1 and not recipe and not is_run(paths[0]):  # perhaps a sweep's folder

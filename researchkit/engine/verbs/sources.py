@@ -131,7 +131,7 @@ def side_by_side(sources: list[Source], ui: Controls) -> Rows:
     if not (shared := [view for view in sources[0].views if all(view in one.views for one in sources)]):
         return [[note("These have no view in common.")]]
     chosen = ui.choice("show", shared)
-    drawn = []
+    drawn: list[tuple[Source, Controls, Rows]] = []
     for source in sources:
         own = Controls({**ui.state, **ui.kept}, live=ui.live and not drawn)
         try:

@@ -413,4 +413,5 @@ def read_csv(found: Found, options: ReadOptions) -> Source:
 
 def first_label(table: Path) -> Label | None:
     """A label from the top rows of a table. Rows further down may add grasps to it."""
-    return next((label for _, label in _table_items(Found([table]), table, "", most=50)), None)
+    items = _table_items(Found([table]), table, "", most=50)
+    return next((label for _, label in items if isinstance(label, Label)), None)
