@@ -75,7 +75,6 @@ class Page:
 
     def begin(self) -> None:
         """Rewrite the notebook's cells."""
-        from execnb.nbio import mk_cell  # type: ignore[import-untyped]
 
         code = [cell for cell in self.nb.cells if cell.cell_type == "code"]
         imports = [cell for cell in code if re.match(r"(from \S+ )?import ", cell.source)]
@@ -89,7 +88,8 @@ class Page:
             elif any(cell is one for one in imports) and "export" in cell.directives_:
                 cell.source = f'#| code-fold: true\n#| code-summary: "Imports"\n{cell.source}'
             elif "export" in cell.directives_ and (headings := self._headings(cell)):
-                cells.append(mk_cell(headings, "markdown"))
+                fields = {"cell_type": "markdown", "id": f"{cell.id}-name", "metadata": {}, "source": headings}
+                cells.append(type(cell)(place, fields))
             elif any(kind.startswith("image/") for one in cell.get("outputs", ()) for kind in one.get("data", ())):
                 cell.source = f'#| fig-alt: "{self._description(place)}"\n{cell.source}'
             cells.append(cell)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...core.caches import caches_in_use
+from ...core.caches import cache_root, caches_in_use
 from ...core.memory import free_memory
 from ..config import TrainConfig
 from ..loader import default_workers
@@ -33,7 +33,7 @@ def trial_of(recipe: Recipe[Any], share: float, steps: int | None, cache_dir: Pa
     """The recipe on a `share` of its training samples, with no run folder."""
     config = recipe.config
     for cache in caches_in_use():  # of the listing, which the trial repeats
-        if not (cache_dir / cache.name).exists():
+        if cache.parent == cache_root(config.cache_dir):
             (cache_dir / cache.name).symlink_to(cache)
     changes: dict[str, Any] = {name: getattr(config, name) * share for name in config.cache_sizes}
     changes |= {"limit": recipe.trial_samples()} if share < 1 else {}
