@@ -33,7 +33,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
-
+# %% ../../../nbs/engine/verbs/39_run_views.ipynb #ba29b95a
 def _stretches(length: int) -> list[NDArray[np.int64]]:
     return np.array_split(np.arange(length), min(length, 400)) if length else []
 
@@ -43,7 +43,7 @@ def _extremes(steps: NDArray[np.float64], values: NDArray[np.float64]) -> _Curve
     places = sorted(kept | {0, len(steps) - 1}) if kept else []
     return steps[places], values[places]
 
-
+# %% ../../../nbs/engine/verbs/39_run_views.ipynb #b1263cbf
 def _trend(steps: NDArray[np.float64], values: NDArray[np.float64], smoothing: float) -> _Curve:
     if not smoothing:
         return _extremes(steps, values)

@@ -66,14 +66,16 @@ class Source:
             if str(self.checkpoint) not in map(str, steps) and (copy / "config.json").exists():
                 return replace(open_model(copy), code=self.path / "code")
             return open_model(self.path, self.checkpoint, self.weights) if steps else None
-        if is_model(self.path) and is_foreign(self.path):
+        if not is_model(self.path):
             if not self.recipe:
-                raise UserError(f"{self.path} is no researchkit model; name its recipe, as in recipe='encoder'")
-            return open_start(find_recipe(self.recipe), self.path)[0]
-        if not is_model(self.path) and not self.recipe:
-            remedy = "to look at data, name its recipe, as in recipe='motion'"
-            raise UserError(f"{self.path} is not a run or a model; {remedy}")
-        return open_model(self.path, self.checkpoint, self.weights) if is_model(self.path) else None
+                remedy = "to look at data, name its recipe, as in recipe='motion'"
+                raise UserError(f"{self.path} is not a run or a model; {remedy}")
+            return None
+        if not is_foreign(self.path):
+            return open_model(self.path, self.checkpoint, self.weights)
+        if not self.recipe:
+            raise UserError(f"{self.path} is no researchkit model; name its recipe, as in recipe='encoder'")
+        return open_start(find_recipe(self.recipe), self.path)[0]
 
     @cached_property
     def views(self) -> dict[str, View]:

@@ -292,7 +292,7 @@ def is_motion(path: Path) -> bool:
     """Whether a file's name is that of a clip."""
     return path.suffix.lower() in _MOTIONS and path.name.lower() not in ("mean.npy", "std.npy")
 
-
+# %% ../../../nbs/motion/data/11_index.ipynb #8e84e675
 def _row_caption(row: Record) -> Caption:
     start, end = (row.number(column) if row[column] else 0.0 for column in ("start", "end"))
     caption = Caption(" ".join(row["caption"].split()), start, end)
@@ -435,6 +435,9 @@ def find_clips(
     return found
 
 # %% ../../../nbs/motion/data/11_index.ipynb #5bc63c69
+#| export
+
+# %% ../../../nbs/motion/data/11_index.ipynb #162ddbb4
 def first_clips(path: Path) -> list[Clip]:
     """A few clips, found without listing them all: those at the top of a table, or any without their captions."""
     table = path if path.suffix.lower() in (".csv", ".tsv") else path / "captions.csv"
@@ -442,7 +445,7 @@ def first_clips(path: Path) -> list[Clip]:
         return _table_clips(table, Folder(table.parent), [], most=20)
     return [Clip(file.name, file, ()) for file in islice(filter(is_motion, glimpse(path)), 20)]
 
-
+# %% ../../../nbs/motion/data/11_index.ipynb #03e14056
 def _unmirrored(clips: Sequence[Clip]) -> Indices:
     """For each clip, its own number or that of the clip whose mirror image it is."""
     numbers = {(clip.folder, clip.name): number for number, clip in enumerate(clips)}
