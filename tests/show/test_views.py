@@ -9,6 +9,7 @@ import time
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from PIL import Image
 from support import cli, contents, succeed
 
 import researchkit as rk
@@ -82,6 +83,16 @@ def test_the_budget_decides_how_many_patches_stay(example_run):
     for budget in (1, 7):
         titles = [explorer.panels(frame=frame, tokens=budget)[0][0][0].title for frame in range(frames)]
         assert sum(int(title.split()[0]) for title in titles) == budget
+
+
+@pytest.mark.parametrize("view", ["codec", "patches", "inputs"])
+def test_an_image_is_shown_as_it_is_fed_and_not_as_a_clip(tmp_path, view):
+    pixels = np.random.default_rng(0).integers(0, 256, (42, 42, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    explorer = rk.explore(tmp_path, recipe="encoder", settings={"image_size": 42, "patch_size": 14})
+    (fed,), _ = explorer.panels(view=view)[0]
+    assert fed.title == "image: 9 patches"
+    np.testing.assert_array_equal(fed.pixels, pixels)
 
 
 def test_failures_run_from_the_worst_to_the_best(example_run):

@@ -7,6 +7,7 @@ __all__ = ['OpenClip', 'with_arrows', 'Clips', 'codec_view', 'patches_view', 'in
            'write_feature_picture', 'ModelViews', 'clip_views']
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #c452ab5a
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
@@ -94,6 +95,12 @@ class OpenClip:
             "collage": collage(spread, self.inputs.patch_size),
         }
 
+    @cached_property
+    def as_image(self) -> Tokens:
+        """The first frame as image input."""
+        pixels = self.clip.frames(np.zeros(1, int), (self.clip.height, self.clip.width))[0]
+        return image_tokens(Image.fromarray(pixels), self.inputs)
+
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #fd5ab113
 def with_arrows(frame: Pixels, vectors: Any, opacity: float) -> Pixels:
     """The frame at twice its size, with an arrow for every eighth pixel that moves."""
@@ -144,17 +151,24 @@ class Clips:
         ui.titles.append(opened.name)
         return opened, ui.player("frame", self.inputs.clip_frames) if len(opened.clip) > 1 else 0
 
+    def draw(self, view: Callable[[OpenClip, int, Controls], Rows], ui: Controls) -> Rows:
+        """A view of the chosen video, or the chosen image as it is fed."""
+        opened, place = self.chosen(ui)
+        if len(opened.clip) > 1:
+            return view(opened, place, ui)
+        fed = Still(f"image: {len(opened.as_image.patches)} patches", pasted(opened.as_image)[0])
+        return [[fed], [note("The codec chooses among a video's patches. An image keeps them all.")]]
+
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #fef6f544
-def codec_view(clips: Clips, ui: Controls) -> Rows:
+def codec_view(opened: OpenClip, place: int, ui: Controls) -> Rows:
     """A frame under its motion vectors, its residual and their saliency."""
-    opened, place = clips.chosen(ui)
     opacity = ui.slider("overlay", 0.0, 1.0, 0.8, 0.05)
     frame = opened.frames[place]
     number = int(opened.numbers[place])
     change = opened.changes.get(number)
     unchanged = Change(np.zeros((*opened.size, 2)), np.zeros(opened.size), np.zeros(opened.size, bool))
     vectors, residual, known = change or unchanged
-    saliency = clips.inputs.frame_saliency()
+    saliency = opened.inputs.frame_saliency()
     pictures = {
         f"frame {number}": frame,
         "motion vectors": with_arrows(frame, vectors, opacity),
@@ -169,11 +183,10 @@ def codec_view(clips: Clips, ui: Controls) -> Rows:
     return [[Still(title, pixels, 220) for title, pixels in pictures.items()], [note(words)]]
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #d63d5705
-def patches_view(clips: Clips, ui: Controls) -> Rows:
+def patches_view(opened: OpenClip, place: int, ui: Controls) -> Rows:
     """The patches that a budget keeps."""
-    opened, place = clips.chosen(ui)
-    budget = ui.slider("tokens", 1, opened.scores.size, clips.inputs.budget())
-    kept = np.isin(np.arange(opened.scores.size), selection_of(clips.inputs, budget)(opened.scores, budget))
+    budget = ui.slider("tokens", 1, opened.scores.size, opened.inputs.budget())
+    kept = np.isin(np.arange(opened.scores.size), selection_of(opened.inputs, budget)(opened.scores, budget))
     kept = kept.reshape(opened.scores.shape)
     black = np.zeros((1, 1, 3), np.uint8)
     side = 6 * kept.shape[1]
@@ -198,13 +211,12 @@ def patches_view(clips: Clips, ui: Controls) -> Rows:
     ]
 
 # %% ../../../nbs/encoder/verbs/18_explore.ipynb #cbaaab7c
-def inputs_view(clips: Clips, ui: Controls) -> Rows:
+def inputs_view(opened: OpenClip, place: int, ui: Controls) -> Rows:
     """The same budget, spent in three ways."""
-    opened, place = clips.chosen(ui)
-    grid = clips.inputs.clip_grid
+    grid = opened.inputs.clip_grid
     films = {name: pasted(opened.tokens[name], grid) for name in ("codec", "frames")}
     tall = pasted(opened.tokens["collage"])[0]
-    side = clips.inputs.video_size
+    side = opened.inputs.video_size
     now = {name: film[place] for name, film in films.items()}
     now["collage"] = tile(tall.reshape(-1, side, side, 3), int(np.ceil(np.sqrt(len(tall) // side))), 0)
     columns = int(np.ceil(np.sqrt(len(films["codec"]))))
@@ -255,10 +267,7 @@ class ModelViews(Clips):
         self.embedded = cache(self._embedded)
 
     def _tokens(self, opened: OpenClip, kind: str) -> Tokens:
-        if len(opened.clip) > 1:
-            return opened.tokens[kind]
-        pixels = opened.clip.frames(np.zeros(1, int), (opened.clip.height, opened.clip.width))[0]
-        return image_tokens(Image.fromarray(pixels), self.inputs)
+        return opened.tokens[kind] if len(opened.clip) > 1 else opened.as_image
 
     def _embedded(self, number: int) -> tuple[Any, str, Pixels]:
         """A sample's unit vector, its name and its thumbnail."""
@@ -316,5 +325,5 @@ def clip_views(config: EncoderConfig, model: Embedder | None) -> dict[str, View]
     """The views that this data and this model allow."""
     own = ModelViews(config, model) if model else Clips(config, config)
     plain = {"codec": codec_view, "patches": patches_view, "inputs": inputs_view}
-    views: dict[str, View] = {name: partial(view, own) for name, view in plain.items()}
+    views: dict[str, View] = {name: partial(own.draw, view) for name, view in plain.items()}
     return views | ({"features": own.features, "nearest": own.nearest} if isinstance(own, ModelViews) else {})

@@ -153,10 +153,12 @@ class ModelViews(SceneViews):
         spaces = [camera_space("estimated; drag to turn" if ui.live else "estimated", _matrices(found.cameras))]
         known = true_cameras(found.scene)
         placed = np.intersect1d(found.indices, known.placed)
+        notes: Rows = [[checked]]
         if len(placed):
             spaces.append(camera_space("true", known.poses[placed]))
+            notes.append([note("The two are not aligned: a model learns its own scale and axes.")])
         frames = Still("the views, from first to last", tile(to_pixels(found.frames), 8), 690)
-        return [spaces, [camera_legend()], [frames], [checked]]
+        return [spaces, [camera_legend()], [frames], *notes]
 
     def move(self, ui: Controls) -> Rows:
         """A new view, from a camera on the path or off it."""
