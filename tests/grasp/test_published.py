@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from support import cli, column, succeed
+from support import cli, column, spawn, succeed
 from torch.testing import assert_close
 
 import researchkit as rk
@@ -192,8 +192,9 @@ def test_clips_real_weights_match_open_clip(clip_file, tmp_path, way):
 
 @pytest.mark.slow
 def test_twenty_steps_from_clip_lower_the_loss(clip_file, shared, tmp_path):
-    settings = {"steps": 20, "batch_size": 4, "log_every": 1, "max_val_batches": 0, "out": tmp_path}
-    rk.learner("grasp", preset="crog", data=shared / "data/grasp/grasp_tools", **settings).run()
+    flags = ("--preset", "crog", "--data", shared / "data/grasp/grasp_tools", "--out", tmp_path, "--steps", 20)
+    flags += ("--batch-size", 4, "--log-every", 1, "--max-val-batches", 0)
+    succeed(spawn("grasp", "train", *flags, timeout=3600))  # in a process of its own, since malloc keeps its 11 GB
     losses = list(column(tmp_path, "loss").values())
     print(f"losses: {[round(loss, 2) for loss in losses]}")
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])

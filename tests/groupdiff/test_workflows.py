@@ -68,6 +68,7 @@ def test_latents_and_neighbours_from_prepare_to_predict(digits, autoencoder, enc
     caches = spawn(*prepare, "--cache-dir", tmp_path / "cache", processes=2).json()["caches"]
     assert caches.keys() == {"train latents", "val latents", "features", "neighbours"}
     prepared = contents(tmp_path / "cache")
+    flags += ("--schedule", "constant")  # so that a longer run has the same rates
     succeed(train(digits, tmp_path / "prepared", *flags, "--cache-dir", tmp_path / "cache", "--workers", 1))
     assert contents(tmp_path / "cache") == prepared
     for steps in (2, 4):  # builds its own caches, and loses them in between
