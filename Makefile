@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: check-export lint notebooks pytest
 
 test-all: test docs test-lowest
-	OMP_NUM_THREADS=1 pytest -n 2 -m "slow and not gpu" -rP
+	OMP_NUM_THREADS=1 pytest -n 2 --dist worksteal -m "slow and not gpu" -rP
 	@before=$$(cat README.md) && nbdev_readme && test "$$before" = "$$(cat README.md)" || \
 	{ echo "README.md was stale and has been made anew"; exit 1; }
 
