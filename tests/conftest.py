@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 import re
 import shutil
@@ -21,6 +23,15 @@ ROOT = Path(__file__).parent.parent
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def heap_given_back(request):
+    """glibc keeps the gigabytes of a full-size step, and the other worker may need them for its own."""
+    yield
+    if request.node.get_closest_marker("slow") and sys.platform == "linux":
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,10 @@ from pathlib import Path
 import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support import PATIENCE
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 PICTURES = """(stage) => [...stage.querySelectorAll("img, canvas")].map((one) => one.src ?? one.toDataURL())"""
-PATIENCE = 120  # seconds
 expect.set_options(timeout=1000 * PATIENCE)
 
 

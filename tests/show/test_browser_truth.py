@@ -71,6 +71,18 @@ def test_a_stream_stops_when_its_output_is_cleared_or_its_tab_closed(explore, ex
         assert rested, command
 
 
+def test_a_stream_waits_while_its_view_is_off_the_page(explore, example_run, page, tmp_path):
+    """JupyterLab leaves such a view behind when an output is cleared just as it is being drawn."""
+    count = counting("motion.inference.Stream", "push", file := tmp_path / "pushed")
+    stream = explore(str(example_run("motion")[0]), "view='stream', streaming=True", count)
+    eventually(lambda: file.stat().st_size > 8)
+    stream.root.evaluate("(root) => { window.place = [root.parentNode, root]; root.remove(); }")
+    rested, pushed = comes_to_rest(page, file), file.stat().st_size
+    page.evaluate("place[0].append(place[1])")
+    assert rested
+    eventually(lambda: file.stat().st_size > pushed + 5)
+
+
 @pytest.mark.parametrize(
     "recipe_name, first, second", [("motion", "noise band", "clips"), ("encoder", "codec", "inputs")]
 )

@@ -135,6 +135,8 @@ function render({model, el}) {
   const notice = add(box, "pre"), dismiss = add(box, "button");
   [dismiss.textContent, dismiss.onclick] = ["Dismiss", () => (model.set("notice", ""), model.save_changes())];
   const clear = () => page.querySelectorAll("figure").forEach((figure) => (figure.dataset.gone = "yes"));
+  // Whatever plays in the kernel goes on only while it hears this. JupyterLab can leave a cleared view alive.
+  const seen = () => el.isConnected && model.send("seen"), placed = new ResizeObserver(seen);
   let layout, updates = [];
   function show() {
     const rows = model.get("rows");
@@ -153,7 +155,7 @@ function render({model, el}) {
       updates[n][0].textContent = updates[n][0].title = panel.title;
       updates[n][1](panel);
     });
-    model.send("seen"); // whatever plays in the kernel goes on only while it hears this
+    seen();
   }
   function say() {
     title.textContent = model.get("title");
@@ -168,6 +170,7 @@ function render({model, el}) {
   model.on("change:message change:failed change:busy change:title change:notice", say);
   show();
   say();
-  return clear;
+  placed.observe(page);
+  return () => (clear(), placed.disconnect());
 }
 export default {render};
