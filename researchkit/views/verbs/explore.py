@@ -153,7 +153,7 @@ class ModelViews(SceneViews):
         spaces = [camera_space("estimated; drag to turn" if ui.live else "estimated", _matrices(found.cameras))]
         known = true_cameras(found.scene)
         placed = np.intersect1d(found.indices, known.placed)
-        notes: Rows = [[checked]]
+        notes: list[list[Panel]] = [[checked]]
         if len(placed):
             spaces.append(camera_space("true", known.poses[placed]))
             notes.append([note("The two are not aligned: a model learns its own scale and axes.")])
