@@ -434,9 +434,6 @@ def find_clips(
         found.clips += [replace(clip, data_set=-1 if named else number) for clip in clips]
     return found
 
-# %% ../../../nbs/motion/data/11_index.ipynb #5bc63c69
-#| export
-
 # %% ../../../nbs/motion/data/11_index.ipynb #162ddbb4
 def first_clips(path: Path) -> list[Clip]:
     """A few clips, found without listing them all: those at the top of a table, or any without their captions."""
