@@ -10,6 +10,7 @@ demo: $(VENV)/.installed
 
 test: check-export lint notebooks pytest
 
+test-all: NOTEBOOK_FLAGS = slow
 test-all: test docs test-lowest
 	OMP_NUM_THREADS=1 pytest -n 2 --dist worksteal -m "slow and not gpu" -rP
 	@before=$$(cat README.md) && nbdev_readme && test "$$before" = "$$(cat README.md)" || \
@@ -78,7 +79,7 @@ lint: $(VENV)/.installed-dev
 	lint-imports --no-logo
 
 notebooks: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 nbdev_test --n_workers 2
+	OMP_NUM_THREADS=1 nbdev_test --n_workers 2 --flags "$(NOTEBOOK_FLAGS)"
 
 pytest: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 pytest -n 2 --dist loadscope -m "not slow and not gpu"
